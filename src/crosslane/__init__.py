@@ -1,0 +1,1 @@
+"""Transformer inference on the CPU's matrix units and the GPU's Tensor Cores."""

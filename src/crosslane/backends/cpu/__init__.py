@@ -1,0 +1,1 @@
+"""The cpu back end: native kernels, chosen by instruction set, on a thread pool."""

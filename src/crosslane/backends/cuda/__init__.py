@@ -1,0 +1,1 @@
+"""The cuda back end: Triton kernels and cuBLAS, replayed as CUDA graphs."""
