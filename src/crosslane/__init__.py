@@ -1,1 +1,23 @@
 """Transformer inference on the CPU's matrix units and the GPU's Tensor Cores."""
+
+from typing import TYPE_CHECKING
+
+from crosslane.errors import CrosslaneError
+
+__all__ = ["Chunks", "CrosslaneError", "Model", "Usage", "__version__", "load"]
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from crosslane.engine import Chunks, Model, Usage, load
+else:
+    # The engine brings NumPy and the tokenizers, which `crosslane --help` should not wait for.
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'crosslane' has no attribute {name!r}")
+        from crosslane import engine
+
+        globals()[name] = value = getattr(engine, name)
+        return value
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,0 +1,30 @@
+"""The parts of a checkpoint, brought together."""
+
+import os
+from dataclasses import dataclass
+
+from crosslane.checkpoints.folder import Folder, open_folder
+from crosslane.checkpoints.modules import Modules, read_modules
+from crosslane.checkpoints.settings import Settings
+from crosslane.checkpoints.tokenizer import Tokenization, read_tokenizer
+from crosslane.checkpoints.weights import Weights
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """The large files are fetched on request, so that an unsupported model is refused early."""
+
+    folder: Folder  # the transformer's, which may be a subfolder
+    config: Settings
+    modules: Modules
+
+    def read_weights(self) -> Weights:
+        return Weights(self.folder)
+
+    def read_tokenizer(self) -> Tokenization:
+        return read_tokenizer(self.folder, self.config, self.modules.transformer)
+
+
+def open_checkpoint(name_or_path: str | os.PathLike[str], revision: str | None) -> Checkpoint:
+    folder, modules = read_modules(open_folder(name_or_path, revision))
+    return Checkpoint(folder, Settings.read(folder.require("config.json")), modules)

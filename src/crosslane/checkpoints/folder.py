@@ -1,0 +1,63 @@
+"""A checkpoint's files by name, whether they are on disk or on the hub."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from crosslane.checkpoints.hub import Snapshot, is_hub_name
+from crosslane.errors import CheckpointError, InputError
+
+
+@dataclass(frozen=True)
+class Folder:
+    name: str  # for messages
+    find: Callable[[str], Path | None]  # a file's path on disk, if the checkpoint has that file
+
+    def require(self, file: str) -> Path:
+        path = self.find(file)
+        if path is None:
+            raise CheckpointError(
+                f"{self.name} has no {file}; download or save the whole model again"
+            )
+        return path
+
+    def subfolder(self, path: str) -> "Folder":
+        if path == ".":
+            return self
+        return Folder(f"{self.name}/{path}", lambda file: self.find(f"{path}/{file}"))
+
+
+def open_folder(name_or_path: str | os.PathLike[str], revision: str | None) -> Folder:
+    """A folder that exists wins over a hub model of the same name."""
+    name = os.fspath(name_or_path) if isinstance(name_or_path, os.PathLike) else name_or_path
+    if not isinstance(name, str) or not name:
+        raise InputError(f"a model is a hub name or a folder, not {name_or_path!r}")
+    if revision is not None and not (isinstance(revision, str) and revision):
+        raise InputError(f"revision must be a branch, a tag or a commit, not {revision!r}")
+
+    # Unlike their Path counterparts, these answer for a name that is too long or unreadable.
+    root = Path(os.path.expanduser(name))  # noqa: PTH111
+    if os.path.isdir(root):  # noqa: PTH112
+        if revision is not None:
+            raise InputError(f"{name} is a folder, which has no revisions; leave revision out")
+        return Folder(name, lambda file: root / file if os.path.isfile(root / file) else None)  # noqa: PTH113
+    if os.path.exists(root):  # noqa: PTH110
+        raise CheckpointError(f"{name} is a file; give the folder that holds config.json")
+    if isinstance(name_or_path, os.PathLike) or not is_hub_name(name):
+        raise CheckpointError(
+            f"there is no folder {name}; give a model's folder, or a hub name such as "
+            "sentence-transformers/all-MiniLM-L6-v2"
+        )
+    return Folder(name, Snapshot(name, revision).find)
+
+
+def inner_path(path: str, named_by: Path) -> str:
+    """Check a path that a checkpoint's own JSON gives: it may not lead out of the checkpoint."""
+    parsed = PurePosixPath(path)
+    if parsed.is_absolute() or ".." in parsed.parts or set(path) & set("\\:\0"):
+        raise CheckpointError(
+            f"{named_by} names {path!r}, which is outside the model's folder; "
+            "move it inside, and give a relative path"
+        )
+    return str(parsed)

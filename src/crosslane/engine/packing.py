@@ -1,0 +1,109 @@
+"""From texts to a packed Batch: special tokens, truncation, token types and positions."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from crosslane.checkpoints import Tokenization
+from crosslane.engine.tokenizing import MAX_READ, Reader
+from crosslane.errors import InputError, TextError
+from crosslane.program import Batch
+
+
+class Packed(NamedTuple):
+    batch: Batch
+    truncated: list[int]  # which of the texts were cut
+
+
+class Packer:
+    """Holds no state that changes, so any number of threads may use it."""
+
+    def __init__(self, tokenization: Tokenization, position_pad: int | None) -> None:
+        self.reader = Reader(tokenization.tokenizer)
+        self.max_length = tokenization.max_length
+        self._template = template = tokenization.template
+        self.room = self.max_length - len(template.before) - len(template.after)  # for one text
+        self._pad = position_pad
+        self._first_position = 0 if position_pad is None else position_pad + 1
+        self._longest = Batch.of([[0] * self.max_length], self._first_position).tokens
+
+    def pack_texts(self, texts: list[str], prompt: str = "", pool_from: int = 0) -> Packed:
+        """The whole path from one or more texts to their batch."""
+        if prompt:
+            texts = [prompt + text[: MAX_READ + 1] for text in texts]
+        room = self.room
+        rows = self.reader.leading_ids(texts, room + 1)
+        truncated = [index for index, row in enumerate(rows) if len(row) > room]
+        for index in truncated:
+            del rows[index][room:]
+        return Packed(self.pack_ids(rows, pool_from), truncated)
+
+    def pack_pairs(self, query: list[int], documents: list[str]) -> Packed:
+        """One sequence for each document, with the query before it."""
+        template = self._template
+        room = self.room - len(template.between)
+        # Reading past the query's length shows which of the two is the longer.
+        rows = self.reader.leading_ids(documents, max(room, len(query)) + 1)
+        truncated = [index for index, row in enumerate(rows) if len(query) + len(row) > room]
+        kept = [_share(room, len(query), len(row)) for row in rows]
+        batch = self.pack_ids(
+            [query[:a] + template.between + row[:b] for row, (a, b) in zip(rows, kept, strict=True)]
+        )
+        if template.second_type:
+            special = len(template.before) + len(template.between)
+            second = batch.offsets[:-1] + [special + a for a, _ in kept]
+            in_second = np.arange(batch.token_count) >= np.repeat(second, batch.lengths)
+            batch.tokens[1, in_second] = template.second_type
+        return Packed(batch, truncated)
+
+    def pack_ids(self, rows: list[list[int]], pool_from: int = 0) -> Batch:
+        """Put the special tokens around rows that are known to fit."""
+        before, after = self._template.before, self._template.after
+        if len(rows) == 1:  # a query, where each NumPy call counts
+            ids = before + rows[0] + after
+            tokens = self._longest[:, : len(ids)].copy()
+            tokens[0] = ids
+            offsets = np.array((0, len(ids)), np.int32)
+            has_pad = self._pad is not None and self._pad in ids
+        else:
+            batch = Batch.of([before + row + after for row in rows], self._first_position)
+            tokens, offsets = batch.tokens, batch.offsets
+            has_pad = self._pad is not None and self._pad in tokens[0]
+        batch = Batch(tokens, offsets, pool_from)
+        if has_pad:
+            self._skip_pads(batch)
+        return batch
+
+    def query_ids(self, query: str) -> list[int]:
+        """All of a query's ids: how a pair is cut depends on its full length."""
+        if len(query) > MAX_READ:
+            raise InputError(f"the query has more than {MAX_READ:,} characters; shorten it")
+        try:
+            return self.reader.ids([query])[0]
+        except TextError as error:
+            raise InputError(f"the query {error.reason}") from None
+
+    def prompt_end(self, prompt: str) -> int:
+        """The token that follows a prompt, counted as sentence-transformers counts it."""
+        return len(self._template.before) + len(self.reader.ids([prompt])[0]) if prompt else 0
+
+    def _skip_pads(self, batch: Batch) -> None:
+        """A pad token spelled out in a text has a fixed position, and the count passes over it."""
+        ids, _, positions = batch.tokens
+        is_pad = ids == self._pad
+        earlier = np.cumsum(is_pad) - is_pad
+        positions -= earlier - np.repeat(earlier[batch.offsets[:-1]], batch.lengths)
+        positions[is_pad] = self._pad
+
+
+def _share(room: int, first: int, second: int) -> tuple[int, int]:
+    """How many tokens each text of a pair keeps when the longer is cut first.
+
+    If both must be cut they get half each, and an odd token goes to the longer, or in a tie to
+    the second.
+    """
+    if first > second:
+        second = min(second, room // 2)
+        return min(first, room - second), second
+    first = min(first, room // 2)
+    return first, min(second, room - first)
