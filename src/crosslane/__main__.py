@@ -1,0 +1,3 @@
+from crosslane.cli import main
+
+main()

@@ -1,0 +1,135 @@
+"""The arguments and options of the commands. A released flag keeps its name."""
+
+from enum import StrEnum
+from typing import Annotated
+
+from typer import Argument, Option
+
+from crosslane.jobs.reading import Format
+
+
+class LongText(StrEnum):
+    TRUNCATE = "truncate"
+    REFUSE = "refuse"
+
+
+class LongTextOrSplit(StrEnum):
+    TRUNCATE = "truncate"
+    REFUSE = "refuse"
+    SPLIT = "split"
+
+
+ModelName = Annotated[
+    str, Argument(metavar="MODEL", help="A name on the Hugging Face Hub, or a folder.")
+]
+Input = Annotated[
+    str | None,
+    Argument(
+        metavar="INPUT",
+        help="Text (one a line), CSV, TSV, JSON Lines or Parquet. - or none is standard input.",
+    ),
+]
+Texts = Annotated[
+    list[str] | None,
+    Option("--text", metavar="TEXT", help="A text, in place of INPUT. Repeat it for more."),
+]
+Output = Annotated[
+    str | None,
+    Option(
+        "--output",
+        "-o",
+        metavar="FILE",
+        help="An .npy, .jsonl or .parquet file. Without it, JSON Lines go to standard output.",
+    ),
+]
+
+Column = Annotated[
+    str | None,
+    Option(metavar="NAME", help="The column or key that holds the texts.", show_default="text"),
+]
+IdColumn = Annotated[
+    str | None,
+    Option(metavar="NAME", help="A column to copy to the output, as id. For plain text: line."),
+]
+InputFormat = Annotated[
+    Format | None,
+    Option(
+        "--format",
+        case_sensitive=False,
+        help="The input's format, if its name and first line mislead.",
+    ),
+]
+Encoding = Annotated[
+    str | None,
+    Option(metavar="NAME", help="Such as cp1251. UTF-8, -16, -32 and Windows-1252 are detected."),
+]
+Delimiter = Annotated[
+    str | None,
+    Option(metavar="CHAR", help="One character, or tab. Comma, semicolon, tab and | are detected."),
+]
+HeaderLine = Annotated[
+    int | None,
+    Option(
+        metavar="N",
+        min=0,
+        help="The line of a table's header. 0: none, and the columns are named 1, 2, ...",
+    ),
+]
+Quoting = Annotated[
+    bool | None,
+    Option(
+        "--quoting/--no-quoting",
+        help="Whether double quotes enclose a table's fields, or are just text.",
+        show_default=False,
+    ),
+]
+
+Device = Annotated[
+    str,
+    Option(metavar="NAME", help="auto, cpu, cuda, cuda:N or reference."),
+]
+Precision = Annotated[
+    str,
+    Option(metavar="NAME", help="auto, or one that `crosslane devices` lists."),
+]
+Threads = Annotated[
+    int | None,
+    Option(metavar="N", min=1, help="CPU threads.", show_default="all that are allowed"),
+]
+Revision = Annotated[
+    str | None,
+    Option(metavar="REF", help="A branch, tag or commit on the Hub."),
+]
+
+LongTextOption = Annotated[
+    LongText, Option(help="What to do with a text beyond the model's length limit.")
+]
+LongTextOrSplitOption = Annotated[
+    LongTextOrSplit,
+    Option(help="What to do with a text beyond the model's length limit. split: a row a chunk."),
+]
+Overlap = Annotated[
+    int | None,
+    Option(
+        metavar="TOKENS",
+        min=0,
+        help="What neighbouring chunks share, with --long-text split.",
+        show_default="32",
+    ),
+]
+Prompt = Annotated[
+    str | None, Option(metavar="NAME", help="query, document, or another of the model's prompts.")
+]
+Dimensions = Annotated[
+    int | None, Option(metavar="N", min=1, help="Keep the first N numbers of each vector.")
+]
+Normalize = Annotated[
+    bool | None,
+    Option(
+        "--normalize/--no-normalize",
+        help="Scale vectors to length 1, or not.",
+        show_default="as the model says",
+    ),
+]
+Query = Annotated[str, Option(metavar="TEXT", help="What each text is scored against.")]
+Raw = Annotated[bool, Option("--raw", help="Give logits, not scores from 0 to 1.")]

@@ -1,0 +1,1 @@
+"""Bulk work: a file of texts in, a file of results out, in bounded memory."""

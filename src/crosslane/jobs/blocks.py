@@ -1,0 +1,41 @@
+"""Cuts a stream of records into blocks that suit the device's speed."""
+
+from collections.abc import Iterator
+
+from crosslane.jobs.reading import Record
+
+# A block is limited in weight: its characters, plus a charge for each row's result.
+_ROW_WEIGHT = 256
+_LIGHTEST = 16 * _ROW_WEIGHT
+_HEAVIEST = 8192 * _ROW_WEIGHT
+_TARGET_SECONDS = 0.5
+_FASTEST_GROWTH = 4
+
+
+class Blocks:
+    """Starts small and aims at half a second a block.
+
+    Progress then shows on a slow CPU, while a GPU has its largest block, and memory its peak,
+    after five.
+    """
+
+    def __init__(self, records: Iterator[Record]) -> None:
+        self._records = records
+        self._limit = _LIGHTEST
+
+    def __iter__(self) -> Iterator[list[Record]]:
+        block: list[Record] = []
+        weight = 0
+        for record in self._records:
+            block.append(record)
+            weight += len(record[0]) + _ROW_WEIGHT
+            if weight >= self._limit:
+                yield block
+                block, weight = [], 0
+        if block:
+            yield block
+
+    def took(self, seconds: float) -> None:
+        """Say how long the last block took."""
+        growth = _TARGET_SECONDS / max(seconds, _TARGET_SECONDS / _FASTEST_GROWTH)
+        self._limit = min(max(int(self._limit * growth), _LIGHTEST), _HEAVIEST)

@@ -1,0 +1,102 @@
+"""Opens an input of any format as a stream of records."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from itertools import chain, islice
+from pathlib import Path
+
+from crosslane.jobs.reading.decoding import read_lines
+from crosslane.jobs.reading.delimited import read_table
+from crosslane.jobs.reading.layout import SEARCHED_LINES
+from crosslane.jobs.reading.lines import read_json_lines, read_text
+from crosslane.jobs.reading.source import Format, Origin, ReadOptions, Record, Source
+from crosslane.jobs.reading.stream import Stream, open_stream
+
+__all__ = ["Format", "ReadOptions", "Record", "Source", "open_source", "source_of"]
+
+_SUFFIXES = {
+    ".csv": Format.CSV,
+    ".tsv": Format.TSV,
+    ".tab": Format.TSV,
+    ".jsonl": Format.JSONL,
+    ".ndjson": Format.JSONL,
+    ".json": Format.JSONL,
+    ".parquet": Format.PARQUET,
+}
+_READERS = {
+    Format.TEXT: read_text,
+    Format.CSV: read_table,
+    Format.TSV: read_table,
+    Format.JSONL: read_json_lines,
+}
+_PARQUET_START = b"PAR1\x15"
+# A header with a column called text, or any run of bare names, or Excel's hint at the delimiter.
+_TABLE_START = re.compile(
+    r'(.*[,;\t])?"?text"?[,;\t]\S.*|.*\S[,;\t]"?text"?|"?\w*"?([,;\t]"?[a-z_]\w*"?)+|sep=.',
+    re.IGNORECASE | re.ASCII,
+)
+_JSON_START = re.compile(r'\{\s*"|\[\s*\{\s*"|\[\s*$')
+
+
+@contextmanager
+def open_source(path: Path | None, options: ReadOptions) -> Iterator[Source]:
+    """No path means standard input. A missing file or column is found at once."""
+    origin = Origin(str(path) if path else "standard input")
+    with ExitStack() as stack:
+        stream = stack.enter_context(open_stream(path, origin))
+        if options.format is None and stream.head.startswith(_PARQUET_START):
+            options = replace(options, format=Format.PARQUET)
+        elif options.format is None and path:
+            options = replace(options, format=_SUFFIXES.get(path.suffix.lower()))
+        if options.describes_a_table and options.format not in (None, Format.CSV, Format.TSV):
+            raise origin.error(
+                None,
+                "--delimiter, --header-line and --quoting are for CSV and TSV, "
+                f"not {options.format}; leave them out, or give the right --format",
+            )
+
+        if options.format is Format.PARQUET:
+            from crosslane.jobs.reading.parquet import open_parquet  # pyarrow is slow to import
+
+            source = stack.enter_context(open_parquet(stream, options, origin))
+        else:
+            source = _open_lines(stream, options, origin)
+        first = list(islice(source.records, 1))
+        yield replace(
+            source,
+            records=chain(first, source.records),
+            has_ids=options.id_column is not None,
+            file=stream.status,
+        )
+
+
+def source_of(texts: Sequence[str], name: str) -> Source:
+    """Texts that are already in memory."""
+    records = ((text, None, number) for number, text in enumerate(texts, 1))
+    return Source(Origin(name, unit="number"), records, lambda: None)
+
+
+def _open_lines(stream: Stream, options: ReadOptions, origin: Origin) -> Source:
+    lines = read_lines(stream, options.encoding, origin)
+    format_ = options.format
+    if format_ is None:
+        head = list(islice(lines, SEARCHED_LINES))
+        lines = chain(head, lines)
+        format_ = _guess_format(next((line.strip() for line in head if line.strip()), ""), options)
+        if format_ is not Format.TEXT:
+            origin.decisions.append(f"Read as {format_.upper()}; see --format.")
+    records = _READERS[format_](lines, replace(options, format=format_), origin)
+    return Source(origin, records, stream.fraction_read)
+
+
+def _guess_format(first_line: str, options: ReadOptions) -> Format:
+    """For an input whose name does not say."""
+    start = first_line[:1000]
+    if _JSON_START.match(start) and not options.describes_a_table:
+        return Format.JSONL
+    names_a_column = options.column is not None or options.id_column not in (None, "line")
+    if options.describes_a_table or names_a_column or _TABLE_START.fullmatch(start):
+        return Format.TSV if "\t" in start else Format.CSV
+    return Format.TEXT

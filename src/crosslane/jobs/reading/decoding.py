@@ -1,0 +1,134 @@
+"""Bytes to lines, in an encoding that is given, declared by a mark, or worked out."""
+
+import codecs
+import io
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+
+from crosslane.errors import InputError
+from crosslane.jobs.reading.source import Origin
+from crosslane.jobs.reading.stream import Stream
+
+LONGEST = 1 << 26  # characters in a line or a field; it bounds the memory that a bad file takes
+
+# UTF-32 comes first, as its little-endian mark starts with UTF-16's.
+_WIDE = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
+_MARK = "\ufeff"
+
+# A bad byte decodes to a lone surrogate, so that it is found in its line, not in a read-ahead.
+_FLAG_BAD_BYTES = "crosslane.flag"
+codecs.register_error(_FLAG_BAD_BYTES, lambda error: ("\udcff", error.end))
+
+_CONTROLS = "\x01-\x08\x0e-\x19\x1c-\x1f"
+_NOT_WESTERN = re.compile(
+    f"[\0{_CONTROLS}\ufffd]"  # binary data, or a byte that Windows-1252 leaves undefined
+    "|[^\0-\x7f\xa0«»“”\u2018\u2019…\u2013—•·]{4}"  # a word in another alphabet
+    "|ƒ.ƒ"  # Shift JIS
+    "|[a-z][\u201aƒ„\u02c6ŠŒŽŸ]"  # an accent in a DOS or Mac code page
+)
+_SURELY_UTF8 = re.compile("[À-ÿ\u2010-\u2026]")  # Windows-1252 text does not form these by chance
+
+
+def read_lines(stream: Stream, encoding: str | None, origin: Origin) -> Iterator[str]:
+    """Lines with their ends, which may be LF, CRLF or CR."""
+    encoding = _choose_encoding(stream.head, encoding, origin)
+    errors = _FLAG_BAD_BYTES if encoding else "surrogateescape"
+    try:
+        text = io.TextIOWrapper(io.BufferedReader(stream), encoding or "utf-8", errors, newline="")
+    except LookupError:
+        raise InputError(
+            f"unknown encoding {encoding!r}; use a name such as utf-8, cp1251 or shift_jis"
+        ) from None
+    guess = _Utf8OrWindows(origin)
+    try:
+        for number, line in enumerate(iter(partial(text.readline, LONGEST), ""), 1):
+            if len(line) == LONGEST:
+                raise origin.error(number, f"the line reaches {LONGEST:,} characters; split it")
+            if not line.isascii():
+                if encoding is None:
+                    line = guess.settle(line, number)
+                elif not _is_sound(line):
+                    raise origin.error(
+                        number, f"it is not valid {encoding}; mend it, or give the right --encoding"
+                    )
+                line = line.removeprefix(_MARK)  # files joined with cat have one each
+            yield line
+    except UnicodeError as error:
+        raise origin.error(None, f"it is not {encoding} ({error}); check --encoding") from error
+
+
+class _Utf8OrWindows:
+    """The first line beyond ASCII decides, however late it comes, and the rest must agree."""
+
+    def __init__(self, origin: Origin) -> None:
+        self._origin = origin
+        self._is_utf8 = True
+        self._decided_at = 0
+
+    def settle(self, line: str, number: int) -> str:
+        is_utf8 = _is_sound(line)
+        if not self._decided_at:
+            self._is_utf8, self._decided_at = is_utf8, number
+            if not is_utf8:
+                self._origin.decisions.append(
+                    f"Read as Windows-1252, since line {number} is not UTF-8; see --encoding."
+                )
+        if is_utf8 != self._is_utf8:
+            good, bad = (number, self._decided_at) if is_utf8 else (self._decided_at, number)
+            raise self._origin.error(
+                bad, f"it is not UTF-8, though line {good} is; mend it, or give the --encoding"
+            )
+        if is_utf8:
+            return line
+        western = line.encode("utf-8", "surrogateescape").decode("cp1252", "replace")
+        if _NOT_WESTERN.search(western) or _SURELY_UTF8.search(line):
+            raise self._origin.error(
+                number,
+                "it is neither UTF-8 nor Windows-1252 text; save it as UTF-8, "
+                "or give its --encoding (such as cp1251, shift_jis or gbk)",
+            )
+        return western
+
+
+def _is_sound(line: str) -> bool:
+    try:
+        line.encode()
+    except UnicodeEncodeError:
+        return False
+    return True
+
+
+def _choose_encoding(head: bytes, given: str | None, origin: Origin) -> str | None:
+    if given is not None:
+        return given
+    for encoding in ("utf-8", *_WIDE):
+        if head.startswith(_MARK.encode(encoding)):
+            return encoding
+    if b"\0" not in head or _is_narrow_text(head):
+        return None
+    scores = {encoding: _ascii_share(head, encoding) for encoding in _WIDE}
+    best = max(_WIDE, key=scores.__getitem__)
+    if scores[best] > 0:
+        origin.decisions.append(f"Read as {best.upper()}; see --encoding.")
+        return best
+    if re.search(f"[{_CONTROLS}]".encode(), head):
+        raise origin.error(None, "it holds binary data; if it is text, give its --encoding")
+    return None
+
+
+def _is_narrow_text(head: bytes) -> bool:
+    """Whether this is UTF-8 or Windows-1252 with a stray NUL here and there."""
+    if head.count(0) > 0.3 * len(head) or re.search(f"[{_CONTROLS}]".encode(), head):
+        return False
+    return head.decode(errors="replace").count("\ufffd") < 0.1 * len(head)
+
+
+def _ascii_share(head: bytes, encoding: str) -> float:
+    """Every script has ASCII line ends; the wrong width or byte order gives NULs or ideographs."""
+    with suppress(UnicodeDecodeError):
+        text = codecs.getincrementaldecoder(encoding)().decode(head)
+        if text and "\0\0" not in text:
+            return (len(text.encode("ascii", "ignore")) - 2 * text.count("\0")) / len(text)
+    return 0.0

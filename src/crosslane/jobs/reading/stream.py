@@ -1,0 +1,79 @@
+"""A file or a pipe as bytes, with a look at its start that needs no seek."""
+
+import io
+import os
+import re
+import stat
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from crosslane.errors import InputError
+from crosslane.jobs.reading.source import Origin
+
+_HEAD_BYTES = 1 << 16
+
+_NOT_TEXT = {
+    rb"PK\x03\x04": "a spreadsheet or a zip archive; save it as CSV, or unpack it",
+    rb"\xd0\xcf\x11\xe0": "an Excel or Word file; save it as CSV or as text",
+    rb"\x1f\x8b": "compressed with gzip; unpack it, or pipe it in from zcat",
+    rb"BZh\d1AY": "compressed with bzip2; unpack it, or pipe it in from bzcat",
+    rb"\xfd7zXZ": "compressed with xz; unpack it, or pipe it in from xzcat",
+    rb"\x28\xb5\x2f\xfd": "compressed with zstd; unpack it, or pipe it in from zstdcat",
+    rb"%PDF-\d": "a PDF; extract its text first",
+    rb"\{\\rtf": "rich text; save it as plain text",
+    rb"ARROW1\0": "an Arrow file; save it as Parquet",
+    rb"\x93NUMPY": "a NumPy array; give a file of texts",
+}
+
+
+class Stream(io.RawIOBase):
+    """Reads `head` ahead, then gives every byte from the first."""
+
+    def __init__(self, file: io.BufferedReader, origin: Origin) -> None:
+        self.file = file
+        self.status = os.fstat(file.fileno())
+        self.head = file.read(_HEAD_BYTES)
+        self._replay = io.BytesIO(self.head)
+        self._origin = origin
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            count = self._replay.readinto(buffer) or self.file.readinto1(buffer)
+        except OSError as error:
+            raise _unreadable(self._origin, error) from error
+        self._position += count
+        return count
+
+    def fraction_read(self) -> float | None:
+        if stat.S_ISREG(self.status.st_mode) and self.status.st_size:
+            return self._position / self.status.st_size
+        return None
+
+
+@contextmanager
+def open_stream(path: Path | None, origin: Origin) -> Iterator[Stream]:
+    """No path means standard input."""
+    with ExitStack() as stack:
+        try:
+            file = path.open("rb") if path else os.fdopen(0, "rb", closefd=False)
+            stream = Stream(stack.enter_context(file), origin)
+        except OSError as error:
+            raise _unreadable(origin, error) from error
+        for signature, verdict in _NOT_TEXT.items():
+            if re.match(signature, stream.head):
+                raise origin.error(None, f"it is {verdict}")
+        yield stream
+
+
+def _unreadable(origin: Origin, error: OSError) -> InputError:
+    if isinstance(error, FileNotFoundError):
+        return origin.error(None, "there is no such file; check the path, or give a text as --text")
+    if isinstance(error, IsADirectoryError):
+        return origin.error(None, "it is a folder; name a file in it")
+    return origin.error(None, f"it cannot be read ({error.strerror})")

@@ -1,0 +1,87 @@
+"""The seam for output formats, and the two that need no Arrow: .npy and JSON Lines."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, BinaryIO
+
+import numpy as np
+import orjson
+
+from crosslane.jobs.results import Results
+
+
+class Encoder(ABC):
+    """Writes one format to an open file. It is given at least one block, which may be empty."""
+
+    @abstractmethod
+    def write(self, results: Results, first_row: int, ids: Sequence[Any] | None) -> None:
+        """`ids` has one entry per record of the block. A TextError counts records likewise."""
+
+    def finish(self) -> None:  # noqa: B027
+        """Complete the file."""
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of the file, whether it is complete or not."""
+
+
+class NpyEncoder(Encoder):
+    """NumPy leaves room in a header for the row count to grow, so it is rewritten in place."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        file.seek(0)  # a pipe fails now, not at the end
+        self._file = file
+        self._rows = 0
+        self._row_shape: tuple[int, ...] | None = None
+
+    def write(self, results: Results, first_row: int, ids: Sequence[Any] | None) -> None:
+        if self._row_shape is None:
+            self._row_shape = results.values.shape[1:]
+            self._write_header()
+        self._file.write(np.ascontiguousarray(results.values, "<f4").reshape(-1).data)
+        self._rows += len(results.values)
+
+    def finish(self) -> None:
+        self._file.seek(0)
+        self._write_header()
+
+    def _write_header(self) -> None:
+        shape = (self._rows, *(self._row_shape or ()))
+        header = {"descr": "<f4", "fortran_order": False, "shape": shape}
+        np.lib.format.write_array_header_1_0(self._file, header)
+
+
+class JsonLinesEncoder(Encoder):
+    """A number gets the fewest digits that read back as the same float32."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+
+    def write(self, results: Results, first_row: int, ids: Sequence[Any] | None) -> None:
+        index = results.index.tolist()
+        values = np.ascontiguousarray(results.values)
+        columns: dict[str, Any] = {"row": [first_row + i for i in index]}
+        if ids is not None:
+            columns["id"] = [_as_json(ids[i]) for i in index]
+        columns |= results.spans
+        if results.labels:
+            columns["label"] = results.best_labels()
+            columns[results.name] = (dict(zip(results.labels, row, strict=True)) for row in values)
+        else:
+            columns[results.name] = values
+        options = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE
+        for row in zip(*columns.values(), strict=True):
+            self._file.write(orjson.dumps(dict(zip(columns, row, strict=True)), option=options))
+        self._file.flush()
+
+
+def _as_json(id_: Any) -> orjson.Fragment:
+    try:
+        return orjson.Fragment(orjson.dumps(id_, default=_as_text))
+    except TypeError:  # an integer beyond 64 bits, or half of a surrogate pair
+        return orjson.Fragment(json.dumps(id_, default=_as_text))
+
+
+def _as_text(value: Any) -> str:
+    """Parquet has types that JSON lacks, such as decimals and bytes."""
+    return value.hex() if isinstance(value, bytes) else str(value)

@@ -1,0 +1,117 @@
+"""Parquet output, in row groups of a fixed size in bytes."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, BinaryIO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from crosslane.errors import TextError
+from crosslane.jobs.results import Results
+from crosslane.jobs.writing.encoders import Encoder
+
+# A row group waits in memory, so these also decide how soon memory levels off.
+_GROUP_BYTES = 4 << 20
+_GROUP_ROWS = 1 << 15
+
+_ID_TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
+
+
+class ParquetEncoder(Encoder):
+    def __init__(self, file: BinaryIO, id_type: Any) -> None:
+        self._file = file
+        self._id_type = id_type
+        self._id_type_is_declared = id_type is not None
+        self._writer: Any = None
+        self._waiting: list[Any] = []
+        self._rows = self._bytes = 0
+
+    def write(self, results: Results, first_row: int, ids: Sequence[Any] | None) -> None:
+        index = results.index.astype(np.int64)
+        columns = {"row": _from_numpy(first_row + index)}
+        if ids is not None:
+            columns["id"] = self._id_array(ids, index.tolist())
+        for name, offsets in results.spans.items():
+            columns[name] = _from_numpy(offsets.astype(np.int64))
+        if results.labels:
+            columns["label"] = pa.array(results.best_labels(), pa.string())
+        columns[results.name] = _value_array(results)
+
+        table = pa.table(columns)
+        self._waiting.append(table)
+        self._rows += len(table)
+        self._bytes += table.nbytes
+        if self._bytes >= _GROUP_BYTES or self._rows >= _GROUP_ROWS:
+            self._write_group()
+
+    def finish(self) -> None:
+        if self._waiting:
+            self._write_group()
+        self._writer.close()
+
+    def close(self) -> None:
+        if self._writer is not None:
+            with suppress(OSError, pa.ArrowException):
+                self._writer.close()
+            self._writer.is_open = False  # or its finalizer tries again, and prints the failure
+
+    def _write_group(self) -> None:
+        table = pa.concat_tables(self._waiting, promote_options="default")
+        if self._writer is None:
+            if "id" in table.column_names and self._id_type is None:
+                self._id_type = pa.string()
+                table = table.set_column(1, "id", table["id"].cast(self._id_type))
+            # Vectors hardly compress, and have neither repeats nor a useful least and greatest.
+            plain = [name for name in table.column_names if name != "embedding"]
+            self._writer = pq.ParquetWriter(
+                self._file,
+                table.schema,
+                compression=dict.fromkeys(plain, "snappy"),
+                use_dictionary=["label"],
+                write_statistics=plain,
+            )
+        self._writer.write_table(table)
+        self._waiting.clear()
+        self._rows = self._bytes = 0
+
+    def _id_array(self, ids: Sequence[Any], index: list[int]) -> Any:
+        if not self._id_type_is_declared:
+            self._infer_id_type(ids)
+        return pa.array([ids[i] for i in index], self._id_type or pa.null())
+
+    def _infer_id_type(self, ids: Sequence[Any]) -> None:
+        """JSON ids may differ from line to line, but a Parquet column has one type."""
+        for index, id_ in enumerate(ids):
+            if id_ is None:
+                continue
+            type_ = _ID_TYPES.get(type(id_))
+            self._id_type = self._id_type or type_
+            if type_ is None or not _fits(id_):
+                raise TextError(index, "has an id that Parquet cannot hold; write .jsonl instead")
+            if type_ is not self._id_type:
+                raise TextError(
+                    index,
+                    f"has an id of type {type_} in a column of {self._id_type}; "
+                    "give the ids one type, or write .jsonl instead",
+                )
+
+
+def _fits(id_: object) -> bool:
+    if isinstance(id_, str):
+        return id_.isascii() or not any("\ud800" <= character <= "\udfff" for character in id_)
+    return not isinstance(id_, int) or -(2**63) <= id_ < 2**63
+
+
+def _from_numpy(array: Any) -> Any:
+    return pa.array(np.ascontiguousarray(array).reshape(-1))
+
+
+def _value_array(results: Results) -> Any:
+    values = results.values
+    if results.labels:
+        return pa.StructArray.from_arrays([_from_numpy(c) for c in values.T], list(results.labels))
+    if values.ndim == 1:
+        return _from_numpy(values)
+    return pa.FixedSizeListArray.from_arrays(_from_numpy(values), values.shape[1])
