@@ -1,6 +1,5 @@
 """Opens an input of any format as a stream of records."""
 
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -9,6 +8,7 @@ from pathlib import Path
 
 from crosslane.jobs.reading.decoding import read_lines
 from crosslane.jobs.reading.delimited import read_table
+from crosslane.jobs.reading.guessing import guess_format
 from crosslane.jobs.reading.layout import SEARCHED_LINES
 from crosslane.jobs.reading.lines import read_json_lines, read_text
 from crosslane.jobs.reading.source import Format, Origin, ReadOptions, Record, Source
@@ -32,12 +32,6 @@ _READERS = {
     Format.JSONL: read_json_lines,
 }
 _PARQUET_START = b"PAR1\x15"
-# A header with a column called text, or any run of bare names, or Excel's hint at the delimiter.
-_TABLE_START = re.compile(
-    r'(.*[,;\t])?"?text"?[,;\t]\S.*|.*\S[,;\t]"?text"?|"?\w*"?([,;\t]"?[a-z_]\w*"?)+|sep=.',
-    re.IGNORECASE | re.ASCII,
-)
-_JSON_START = re.compile(r'\{\s*"|\[\s*\{\s*"|\[\s*$')
 
 
 @contextmanager
@@ -84,19 +78,9 @@ def _open_lines(stream: Stream, options: ReadOptions, origin: Origin) -> Source:
     if format_ is None:
         head = list(islice(lines, SEARCHED_LINES))
         lines = chain(head, lines)
-        format_ = _guess_format(next((line.strip() for line in head if line.strip()), ""), options)
+        format_ = guess_format(head, options)
         if format_ is not Format.TEXT:
             origin.decisions.append(f"Read as {format_.upper()}; see --format.")
+            origin.name += f" (taken for {format_.upper()}; see --format)"
     records = _READERS[format_](lines, replace(options, format=format_), origin)
     return Source(origin, records, stream.fraction_read)
-
-
-def _guess_format(first_line: str, options: ReadOptions) -> Format:
-    """For an input whose name does not say."""
-    start = first_line[:1000]
-    if _JSON_START.match(start) and not options.describes_a_table:
-        return Format.JSONL
-    names_a_column = options.column is not None or options.id_column not in (None, "line")
-    if options.describes_a_table or names_a_column or _TABLE_START.fullmatch(start):
-        return Format.TSV if "\t" in start else Format.CSV
-    return Format.TEXT

@@ -120,9 +120,10 @@ def _choose_encoding(head: bytes, given: str | None, origin: Origin) -> str | No
 
 def _is_narrow_text(head: bytes) -> bool:
     """Whether this is UTF-8 or Windows-1252 with a stray NUL here and there."""
-    if head.count(0) > 0.3 * len(head) or re.search(f"[{_CONTROLS}]".encode(), head):
+    if head.count(0) > 0.3 * len(head) or re.search(f"[{_CONTROLS}]|\r\0\n".encode(), head):
         return False
-    return head.decode(errors="replace").count("\ufffd") < 0.1 * len(head)
+    text = head[:-3].decode(errors="replace")  # the head may end inside a character
+    return "\ufffd" not in text or len(re.findall("[a-z ]", text)) > 0.5 * len(text)
 
 
 def _ascii_share(head: bytes, encoding: str) -> float:

@@ -46,7 +46,7 @@ def find_layout(head: Sequence[str], options: ReadOptions, origin: Origin) -> La
     hint = _EXCEL_HINT.fullmatch(head[0]) if head else None
     given = options.delimiter or (hint[1] if hint else None)
     search = _Search(head, given, options, origin)
-    starts = [start for start in range(bool(hint), len(head)) if head[start].strip(" \t\r\n,;")]
+    starts = [start for start in range(bool(hint), len(head)) if head[start].strip(' \t\r\n,;"')]
     if options.header_line:
         if options.header_line - 1 not in starts:
             raise origin.error(options.header_line, "there is no header here; check --header-line")
@@ -90,8 +90,10 @@ class _Search:
         for delimiter in self._delimiters:
             layout = self._layout(start, delimiter)
             rows = [row for row in self._rows(layout) if not is_blank(row)]
-            if len({len(row) for row in rows[:-1] or rows}) == 1 and len(rows[0]) > 1:
-                return layout  # the last row is left out, as `head` may end inside it
+            if len(self._head) >= SEARCHED_LINES:
+                del rows[-1:]  # the head may end inside it
+            if len({len(row) for row in rows}) == 1 and len(rows[0]) > 1:
+                return layout
         if self._options.column is None:
             return self._layout(start, self._given or _NO_DELIMITER)
         return self.widest(start)

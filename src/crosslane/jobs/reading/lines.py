@@ -56,7 +56,8 @@ def _parse(line: str, number: int, origin: Origin) -> Any:
     try:
         return json.loads(line)
     except json.JSONDecodeError as error:
-        cause = f"{error.msg.removesuffix(' at')} at character {error.pos + 1}"
+        rest = line[error.pos : error.pos + 20].rstrip()
+        cause = f"{error.msg.removesuffix(' at')} at {repr(rest) if rest else 'the end'}"
     except (ValueError, RecursionError):
         cause = "a number or a nesting is too large"
     raise origin.error(number, f"it is not valid JSON ({cause}); write one whole object a line")

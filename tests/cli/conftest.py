@@ -1,0 +1,63 @@
+import json
+import subprocess
+import sys
+from dataclasses import dataclass
+
+import pytest
+
+from crosslane.cli import main
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def rows(self):
+        assert self.status == 0, self.err
+        return [json.loads(line) for line in self.out.splitlines()]
+
+    def column(self, name):
+        return [row[name] for row in self.rows]
+
+    @property
+    def refusal(self):
+        """The message of a clean failure: one line, and nothing else."""
+        assert (self.status, self.out) == (1, "")
+        assert self.err.startswith("error: ")
+        assert self.err.count("\n") == 1, self.err
+        return self.err
+
+
+@pytest.fixture
+def cli(capfd, tmp_path, monkeypatch):
+    """Runs the command in this process, in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        capfd.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        return Outcome(stop.value.code or 0, *capfd.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts the command as a process, in an empty folder, with pipes unless told otherwise."""
+    processes = []
+
+    def start(*arguments, setup="", **options):
+        program = f"{setup}\nfrom crosslane.cli import main\nmain()"
+        pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+        command = [sys.executable, "-c", program, *map(str, arguments)]
+        processes.append(subprocess.Popen(command, cwd=tmp_path, **pipes | options))
+        return processes[-1]
+
+    yield start
+    for process in processes:
+        with process:
+            process.kill()
