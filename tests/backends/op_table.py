@@ -40,7 +40,7 @@ def linear(b, rng, x, width, activation=Activation.NONE):
 
 def norm(b, rng, x, residual=None):
     weight, bias = 1 + normal(rng, x.width, scale=0.2), normal(rng, x.width, scale=0.2)
-    weight[3] = 4  # an outlier channel, as trained models have
+    bias[3] = 4  # an outlier channel, as trained models have
     return b.norm(x, weight, bias, 1e-5, residual)
 
 

@@ -1,0 +1,15 @@
+cmake_minimum_required(VERSION 3.18)
+project(crosslane LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+
+add_subdirectory(native/cpu)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+nanobind_add_module(_native native/cpu/module.cpp)
+target_link_libraries(_native PRIVATE crosslane_cpu)
+install(TARGETS _native LIBRARY DESTINATION crosslane/backends/cpu)

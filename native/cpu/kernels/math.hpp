@@ -1,0 +1,78 @@
+// Exponentials and activations, from minimax polynomials.
+//
+// Each takes the type of the multiply beside it. For f32 the error is under 1e-6. For the narrower
+// types it is about 1e-4, well under their own rounding, for two thirds of the instructions.
+#pragma once
+
+#include "vector.hpp"
+
+namespace crosslane::CROSSLANE_ISA {
+
+constexpr float kLog2E = 1.44269504f;
+constexpr float kRounder = 12582912.f;  // adding 1.5 * 2^23 leaves an integer in the low bits
+
+// c0 + c1 x + c2 x^2 + ...
+CROSSLANE_INLINE Floats polynomial(Floats x, float c0, auto... rest) {
+  if constexpr (sizeof...(rest) == 0) {
+    return splat(c0);
+  } else {
+    return polynomial(x, rest...) * x + c0;
+  }
+}
+
+// For x up to 127.
+template <Type type>
+CROSSLANE_INLINE Floats exp2(Floats x) {
+#if defined(__AVX512F__)
+  Floats f = _mm512_reduce_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+#else
+  x = max(splat(-127), x);
+  Floats rounded = x + (kRounder + 127);
+  Floats f = x - (rounded - (kRounder + 127));
+#endif
+  Floats p = type == Type::f32 ? polynomial(f, 1.f, .693146978f, .24022242f, .0555073376f,
+                                            .00967151798f, .00132647423f)
+                               : polynomial(f, 1.f, .69328297f, .242211375f, .0550089592f);
+#if defined(__AVX512F__)
+  return _mm512_maskz_scalef_ps(0xffff, p, x - f);
+#else
+  return p * Floats(Words(rounded) << 23);
+#endif
+}
+
+template <Type type>
+CROSSLANE_INLINE Floats sigmoid(Floats x) {
+  return 1 / (1 + exp2<type>(min(splat(126), x * -kLog2E)));
+}
+
+// GELU(x) = max(x, 0) - |x| Phi(-|x|), and log2 Phi(-|x|) is smooth enough for a short polynomial.
+template <Type type>
+CROSSLANE_INLINE Floats gelu(Floats x) {
+  Floats a = abs(x);
+  Floats log_tail = type == Type::f32
+                        ? polynomial(a, -1.f, -1.15100052f, -.459595917f, -.0521465382f,
+                                     .00719867089f, -.000488093924f)
+                        : polynomial(a, -1.f, -1.1409164f, -.488260612f, -.0276290885f);
+  return max(Floats{}, x) - a * exp2<type>(log_tail);
+}
+
+template <Type type>
+CROSSLANE_INLINE Floats activate(Activation activation, Floats x) {
+  switch (activation) {
+    case Activation::none:
+      break;
+    case Activation::gelu:
+      return gelu<type>(x);
+    case Activation::gelu_tanh:
+      return x * sigmoid<type>(x * (1.59576912f + .0713548163f * x * x));
+    case Activation::relu:
+      return max(Floats{}, x);
+    case Activation::silu:
+      return x * sigmoid<type>(x);
+    case Activation::tanh:
+      return 2 * sigmoid<Type::f32>(2 * x) - 1;
+  }
+  return x;
+}
+
+}  // namespace crosslane::CROSSLANE_ISA

@@ -1,0 +1,120 @@
+// Reading and writing matrices in the arena. A row is a run of 64-byte lines, in one of two
+// layouts:
+//
+//   plain   row 0: line 0, line 1, ...   row 1: line 0, line 1, ...
+//   tiled   line 0 of rows 0-15, line 1 of rows 0-15, ...   line 0 of rows 16-31, ...
+//
+// Multiplies read the tiled layout. There a tile is 1 KiB in one piece, and a band of 16 rows is
+// one sequential stream. An i8 row has one more line, which holds its Range.
+#pragma once
+
+#include "math.hpp"
+
+namespace crosslane::CROSSLANE_ISA {
+
+constexpr int kTile = kBand * kLine;
+
+// An i8 code q stands for low + q * step.
+struct Range {
+  float low, step;
+};
+
+struct Row {
+  byte* data;
+  size_t line_step;
+
+  CROSSLANE_INLINE byte* at(size_t offset) const {
+    return data + offset / kLine * line_step + offset % kLine;
+  }
+
+  CROSSLANE_INLINE Strip read(Type type, size_t column) const {
+    if (type == Type::f32) return {load(at(4 * column)), load(at(4 * (column + kLanes)))};
+    const byte* from = at(2 * column);
+    return {Floats(load_halves(from) << 16), Floats(load_halves(from + sizeof(Halves)) << 16)};
+  }
+
+  CROSSLANE_INLINE void write(Type type, size_t column, Strip x) const {
+    if (type == Type::bf16) return store_bf16(at(2 * column), x);
+    store(at(4 * column), x.low);
+    store(at(4 * (column + kLanes)), x.high);
+  }
+};
+
+struct Matrix {
+  byte* data;
+  size_t row_step, line_step, band_step;
+
+  Matrix(byte* data, size_t lines, bool tiled)
+      : data(data),
+        row_step(tiled ? kLine : lines * kLine),
+        line_step(tiled ? kTile : kLine),
+        band_step(lines * kTile) {}
+
+  Matrix(const Slot& slot, const Group& group)
+      : Matrix(group.arena + slot.offset * group.capacity, slot.lines, slot.tiled) {}
+
+  CROSSLANE_INLINE Row operator[](size_t row) const {
+    return {data + row / kBand * band_step + row % kBand * row_step, line_step};
+  }
+};
+
+CROSSLANE_INLINE Range& range_of(Row row, const Slot& slot) {
+  return *reinterpret_cast<Range*>(row.at((slot.lines - 1) * kLine));
+}
+
+// Spread a row over the codes 0 to 255, with zero on a code. Against a symmetric scale this gains
+// up to a bit, and activations need it: their outliers mostly have one sign.
+inline void quantize(const float* x, Row row, const Slot& slot) {
+  const int width = slot.width;
+  Floats lowest{}, highest{}, nan{};
+  for (int column = 0; column < width; column += kStrip) {
+    Strip v = load_strip(x + column);
+    lowest = min(lowest, min(v.low, v.high));
+    highest = max(highest, max(v.low, v.high));
+    nan += (v.low + v.high) * 0;  // min and max lose a NaN, and it must reach the output
+  }
+  // 254.9 and 0.55 keep both ends inside the codes, however they round.
+  float below = max_of(-lowest), step = (below + max_of(highest) + 1e-30f) / 254.9f;
+  float inverse = 1 / step, zero = __builtin_floorf(below * inverse + .55f);
+  for (int column = 0; column < width; column += kStrip) {
+    Strip v = load_strip(x + column);
+    float shift = kRounder + zero;
+    store_low_bytes(row.at(column), {v.low * inverse + shift, v.high * inverse + shift});
+  }
+  range_of(row, slot) = {sum_of(nan) - zero * step, step};
+}
+
+inline void write_outputs(const Outputs& out, const Group& group, int index, const float* x) {
+  for (int i = 0; i < out.count; ++i) {
+    const Slot slot = out.slots[i];
+    Row row = Matrix(slot, group)[index];
+    if (slot.type == Type::i8) {
+      quantize(x, row, slot);
+      continue;
+    }
+    for (int column = 0; column < slot.width; column += kStrip) {
+      row.write(slot.type, column, load_strip(x + column));
+    }
+  }
+}
+
+struct Span {
+  int begin, end;
+};
+
+// Part `part` of `count` things, cut evenly into `parts`.
+CROSSLANE_INLINE Span share(int64_t count, int part, int parts) {
+  return {int(count * part / parts), int(count * (part + 1) / parts)};
+}
+
+// For row-wise steps: `compute(index, floats)` fills a buffer that stays in L1.
+CROSSLANE_INLINE void for_each_row(const Outputs& out, const Task& task, auto compute) {
+  float* buffer = reinterpret_cast<float*>(task.scratch);
+  auto [begin, end] = share(task.rows, task.part, task.parts);
+  for (int index = begin; index < end; ++index) {
+    compute(index, buffer);
+    write_outputs(out, task.group, index, buffer);
+  }
+}
+
+}  // namespace crosslane::CROSSLANE_ISA

@@ -1,0 +1,169 @@
+// The inner multiply, shared by Linear and Attention: up to 32 rows of a tiled matrix by one panel.
+//
+// On AMX the block is 2 x 2 tiles. That uses all eight, and makes four loads feed four multiplies.
+// With vectors it is a few rows by two vectors, as many rows as the registers hold.
+#pragma once
+
+#include "matrix.hpp"
+#include "tiles.hpp"
+
+namespace crosslane::CROSSLANE_ISA {
+
+constexpr int kPanelWord = 4 * kStrip;                // bytes of a panel per word of depth
+constexpr int kPanelLine = kPanelWord * (kLine / 4);  // and per line of depth
+
+// Pulls the next panel into L2, a few lines at a time, while this one is multiplied.
+struct Prefetcher {
+  const byte *next = nullptr, *end = nullptr;
+  int lines_per_step = 0;
+
+  CROSSLANE_INLINE void step() {
+    if (next >= end) return;
+    _Pragma("GCC unroll 1") for (int i = 0; i < lines_per_step; i += 2, next += 2 * kLine) {
+      __builtin_prefetch(next, 0, 2);
+      __builtin_prefetch(next + kLine, 0, 2);
+    }
+  }
+};
+
+struct Product {
+  const byte* x;  // the first line of the first row, which starts a band
+  size_t band_step;
+  const byte* panel;
+  int rows, lines;
+  float* sums;       // integers for i8; tiles write whole bands of rows
+  size_t sums_step;  // floats between rows
+  bool accumulate;   // onto `sums`, rather than from zero
+};
+
+template <Type type>
+constexpr bool kOnTiles = tiles::kPresent && type != Type::f32;
+
+// Of 16 vector registers, 12 can hold sums, or 8 when a dot product needs temporaries.
+template <Type type>
+constexpr int kRowsPerPass = kOnTiles<type>                                         ? kBlockRows
+                             : kLanes == 16                                         ? 8
+                             : type == Type::f32                                    ? 6
+                             : type == Type::i8 && kLanes == 8 && !kSaturatingPairs ? 6
+                                                                                    : 4;
+
+// How many times multiplying `rows` rows reads a panel.
+template <Type type>
+constexpr int passes(int rows) {
+  if (kOnTiles<type>) return ceil_div(rows, kBlockRows);
+  constexpr int each = kRowsPerPass<type>;
+  return rows / kBand * ceil_div(kBand, each) + ceil_div(rows % kBand, each);
+}
+
+template <Type type, int rows>
+void multiply_vectors(const Product& p, int first, int count, Prefetcher& shared) {
+  if constexpr (rows > 1) {
+    if (count < rows) return multiply_vectors<type, rows - 1>(p, first, count, shared);
+  }
+  const byte* x = p.x + first / kBand * p.band_step + first % kBand * kLine;
+  const byte* panel = p.panel;
+  float* out = p.sums + first * p.sums_step;
+  const size_t step = p.sums_step;
+  Prefetcher prefetcher = shared;
+
+  Words low[rows], high[rows];
+  CROSSLANE_UNROLL for (int r = 0; r < rows; ++r) {
+    low[r] = p.accumulate ? load<Words>(out + r * step) : Words{};
+    high[r] = p.accumulate ? load<Words>(out + r * step + kLanes) : Words{};
+  }
+  for (int line = p.lines; line > 0; --line, x += kTile) {
+    prefetcher.step();
+    _Pragma("GCC unroll 2") for (int word = 0; word < kLine; word += 4, panel += kPanelWord) {
+      Words w_low = load<Words>(panel), w_high = load<Words>(panel + sizeof(Words));
+      CROSSLANE_UNROLL for (int r = 0; r < rows; ++r) {
+        const byte* at = x + r * kLine + word;
+        Words same =
+            type == Type::f32 ? Words(splat(load<float>(at))) : Words{} + load<uint32_t>(at);
+        low[r] = dot<type>(low[r], same, w_low);
+        high[r] = dot<type>(high[r], same, w_high);
+      }
+    }
+  }
+  CROSSLANE_UNROLL for (int r = 0; r < rows; ++r) {
+    store(out + r * step, low[r]);
+    store(out + r * step + kLanes, high[r]);
+  }
+  shared = prefetcher;
+}
+
+#if defined(__AMX_TILE__) || defined(CROSSLANE_TILE_MODEL)
+// Tiles 0 to 3 are the sums, 4 and 5 the two bands of x, and 6 and 7 the halves of the panel.
+template <Type type, bool two_bands, int hint>
+void multiply_tiles(const Product p, Prefetcher& shared) {
+  const byte *x = p.x, *panel = p.panel;
+  float *upper = p.sums, *lower = p.sums + kBand * p.sums_step;
+  const size_t stride = p.sums_step * sizeof(float);
+  Prefetcher prefetcher = shared;
+
+  if (p.accumulate) {
+    tiles::load<0>(upper, stride), tiles::load<1>(upper + kLanes, stride);
+    if (two_bands) tiles::load<2>(lower, stride), tiles::load<3>(lower + kLanes, stride);
+  } else {
+    tiles::zero<0>(), tiles::zero<1>();
+    if (two_bands) tiles::zero<2>(), tiles::zero<3>();
+  }
+  for (int line = 0; line < p.lines; ++line, x += kTile, panel += kPanelLine) {
+    if (hint & 1)
+      tiles::stream<4>(x, kLine);
+    else
+      tiles::load<4>(x, kLine);
+    if (hint & 2)
+      tiles::stream<6>(panel, kPanelWord);
+    else
+      tiles::load<6>(panel, kPanelWord);
+    tiles::multiply<type, 0, 4, 6>();
+    if (hint & 2)
+      tiles::stream<7>(panel + kLine, kPanelWord);
+    else
+      tiles::load<7>(panel + kLine, kPanelWord);
+    tiles::multiply<type, 1, 4, 7>();
+    if (two_bands) {
+      if (hint & 1)
+        tiles::stream<5>(x + p.band_step, kLine);
+      else
+        tiles::load<5>(x + p.band_step, kLine);
+      tiles::multiply<type, 2, 5, 6>();
+      tiles::multiply<type, 3, 5, 7>();
+    }
+    prefetcher.step();
+  }
+  tiles::store<0>(upper, stride), tiles::store<1>(upper + kLanes, stride);
+  if (two_bands) tiles::store<2>(lower, stride), tiles::store<3>(lower + kLanes, stride);
+  shared = prefetcher;
+}
+#endif
+
+template <Type type>
+CROSSLANE_INLINE void multiply(const Product& p, Prefetcher& prefetcher,
+                               [[maybe_unused]] int hint = 0) {
+  if constexpr (kOnTiles<type>) {
+#if defined(__AMX_TILE__) || defined(CROSSLANE_TILE_MODEL)
+    if (p.rows <= kBand)
+      multiply_tiles<type, false, 0>(p, prefetcher);
+    else if (hint == 0)
+      multiply_tiles<type, true, 0>(p, prefetcher);
+    else if (hint == 1)
+      multiply_tiles<type, true, 1>(p, prefetcher);
+    else if (hint == 2)
+      multiply_tiles<type, true, 2>(p, prefetcher);
+    else
+      multiply_tiles<type, true, 3>(p, prefetcher);
+#endif
+  } else {
+    for (int band = 0; band < p.rows; band += kBand) {
+      int rows = least(kBand, p.rows - band);
+      for (int left = passes<type>(rows), first = band; left > 0; --left) {
+        int count = (band + rows - first) / left;  // even passes: 5 + 5 + 6, not 6 + 6 + 4
+        multiply_vectors<type, kRowsPerPass<type>>(p, first, count, prefetcher);
+        first += count;
+      }
+    }
+  }
+}
+
+}  // namespace crosslane::CROSSLANE_ISA

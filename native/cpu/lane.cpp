@@ -1,0 +1,150 @@
+#include "lane.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+#include "team.hpp"
+
+namespace crosslane {
+
+Tuning tuning{24, 256, 256, 1, 1, 256, 64, 1, 0};
+
+namespace {
+
+// A group reads every weight once, so larger is better until its activations leave L2.
+constexpr int kGroupTokens = 1024;
+// Under this many tokens for each thread, a team is faster.
+constexpr int kSmallestGroup = 64;
+// More threads than this only wait for each other on a short query.
+constexpr int kQueryTeam = 32;
+
+constexpr size_t round_up(size_t a, size_t b) { return (a + b - 1) / b * b; }
+
+int count(Rows rows, const int32_t* offsets, int sequences) {
+  return rows == Rows::tokens ? offsets[sequences] - offsets[0] : sequences;
+}
+
+Group group_of(const Batch& batch, int begin, int end, std::byte* arena) {
+  const int first = batch.offsets[begin];
+  return {{batch.tokens[0] + first, batch.tokens[1] + first, batch.tokens[2] + first},
+          batch.offsets + begin,
+          end - begin,
+          batch.pool_from,
+          arena,
+          round_up(batch.offsets[end] - first, kBand)};
+}
+
+void call(const Kernels& k, const EmbedStep& step, const Task& task) { k.embed(step, task); }
+void call(const Kernels& k, const NormStep& step, const Task& task) { k.norm(step, task); }
+void call(const Kernels& k, const ConvertStep& step, const Task& task) { k.convert(step, task); }
+void call(const Kernels& k, const LinearStep& step, const Task& task) { k.linear(step, task); }
+void call(const Kernels& k, const AttentionStep& step, const Task& task) {
+  k.attention(step, task);
+}
+void call(const Kernels& k, const PoolStep& step, const Task& task) { k.pool(step, task); }
+
+}  // namespace
+
+void Lane::finish(Slot result, Rows rows, int width, size_t arena_row_bytes) {
+  result_ = result, result_rows_ = rows, result_width_ = width;
+  int head_width = 0;
+  for (const Entry& entry : steps_) {
+    if (auto* attention = std::get_if<AttentionStep>(&entry.step)) {
+      head_width = std::max(head_width, attention->out.width / attention->heads);
+    }
+  }
+  // No matrix has more columns than a row of the arena has bytes.
+  scratch_bytes_ = round_up(kernels_.scratch_bytes(max_length_, arena_row_bytes, head_width), 4096);
+  arena_bytes_ = round_up(std::max(max_length_, kGroupTokens), kBand) * arena_row_bytes;
+  scratch_ = working_.take(pool_->size() * scratch_bytes_);
+  arenas_ = working_.take(pool_->size() * arena_bytes_);
+}
+
+size_t Lane::result_rows(const Batch& batch) const {
+  return count(result_rows_, batch.offsets, batch.sequences);
+}
+
+// A batch that goes to a team has under `max_length` or under a group's tokens for each thread, and
+// so fits in the arenas.
+void Lane::run(const Batch& batch, float* out) {
+  int longest = 0;
+  for (int i = 0; i < batch.sequences; ++i) {
+    longest = std::max(longest, batch.offsets[i + 1] - batch.offsets[i]);
+  }
+  const int per_thread = batch.offsets[batch.sequences] / pool_->size();
+  if (per_thread >= std::max(longest, tuning.mode ? 1000 : kSmallestGroup)) {
+    run_in_groups(batch, out);
+  } else {
+    run_as_team(batch, out);
+  }
+}
+
+void Lane::run_as_team(const Batch& batch, float* out) {
+  const Group group = group_of(batch, 0, batch.sequences, arenas_);
+  const int seats = std::min(pool_->size(), std::max<int>(kQueryTeam, group.capacity / 4));
+  Team team(seats);
+  pool_->run(seats, [&](int seat) {
+    kernels_.enter();
+    for (size_t i = 0; i < steps_.size(); ++i) {
+      team.step(i, seat, [&](int part) { run_step(steps_[i], group, part, seats, seat); });
+    }
+    kernels_.leave();
+  });
+  copy_result(group, out);
+}
+
+void Lane::run_in_groups(const Batch& batch, float* out) {
+  const std::vector<Sequences> groups = cut_into_groups(batch);
+  std::atomic<size_t> next = 0;
+  pool_->run(pool_->size(), [&](int seat) {
+    kernels_.enter();
+    for (size_t i = next++; i < groups.size(); i = next++) {
+      const auto [begin, end] = groups[i];
+      const Group group = group_of(batch, begin, end, arenas_ + seat * arena_bytes_);
+      for (const Entry& entry : steps_) run_step(entry, group, 0, 1, seat);
+      copy_result(group, out + count(result_rows_, batch.offsets, begin) * result_width_);
+    }
+    kernels_.leave();
+  });
+}
+
+// Groups shrink towards the end, and the largest go first, so that the threads finish together.
+std::vector<Lane::Sequences> Lane::cut_into_groups(const Batch& batch) const {
+  const int32_t* offsets = batch.offsets;
+  std::vector<Sequences> groups;
+  for (int begin = 0, end; begin < batch.sequences; begin = end) {
+    const int left = offsets[batch.sequences] - offsets[begin];
+    const int limit = std::clamp(left / pool_->size(), kSmallestGroup, tuning.group);
+    for (end = begin + 1; end < batch.sequences && offsets[end + 1] - offsets[begin] <= limit;)
+      ++end;
+    groups.push_back({begin, end});
+  }
+  auto tokens = [&](Sequences group) { return offsets[group.end] - offsets[group.begin]; };
+  std::sort(groups.begin(), groups.end(), [&](auto a, auto b) { return tokens(a) > tokens(b); });
+  return groups;
+}
+
+uint64_t profile[8];
+void Lane::run_step(const Entry& entry, const Group& group, int part, int parts, int seat) const {
+  const Task task{group, count(entry.rows, group.offsets, group.sequences), part, parts,
+                  scratch_ + seat * scratch_bytes_};
+  uint64_t t = seat == 1 ? __builtin_ia32_rdtsc() : 0;
+  std::visit([&](const auto& step) { call(kernels_, step, task); }, entry.step);
+  if (seat == 1) {
+    int k = entry.step.index();
+    if (auto* l = std::get_if<LinearStep>(&entry.step))
+      k = l->activation != Activation::none ? 6 : l->x.width > l->out.width ? 7 : 3;
+    profile[k] += __builtin_ia32_rdtsc() - t;
+  }
+}
+
+void Lane::copy_result(const Group& group, float* out) const {
+  const std::byte* from = group.arena + result_.offset * group.capacity;
+  for (size_t row = 0, rows = count(result_rows_, group.offsets, group.sequences); row < rows;
+       ++row) {
+    std::memcpy(out + row * result_width_, from + row * result_.lines * kLine,
+                result_width_ * sizeof(float));
+  }
+}
+
+}  // namespace crosslane

@@ -1,0 +1,78 @@
+#include "pack.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <vector>
+
+namespace crosslane {
+namespace {
+
+void to_bf16(const float* weights, int depth, std::byte* to) {
+  for (int k = 0; k < depth; ++k) {
+    const uint32_t bits = std::bit_cast<uint32_t>(weights[k]);
+    const uint16_t rounded =
+        std::isnan(weights[k]) ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    std::memcpy(to + 2 * k, &rounded, 2);
+  }
+}
+
+// The bits of magnitudes order as the magnitudes do, with NaN on top, and compare in vectors.
+int32_t magnitude(float x) { return std::bit_cast<int32_t>(x) & 0x7fffffff; }
+
+// Symmetric, with one scale for the column. AVX2 sums two neighbouring products in 16 bits, which
+// holds if 255 * |w0 + w1| does. Scaling for that costs far less than dropping to 7 bits.
+void to_i8(const float* weights, int depth, bool saturating_pairs, std::byte* to, float& scale,
+           float& sum) {
+  int32_t largest = 0;
+  for (int k = 0; k < depth; ++k) largest = std::max(largest, magnitude(weights[k]));
+  if (saturating_pairs) {
+    for (int k = 0; k < depth; k += 2) {
+      largest = std::max(largest, magnitude(weights[k] + weights[k + 1]));
+    }
+  }
+  scale = std::bit_cast<float>(largest) / 127;
+  const bool codable = std::isnormal(scale);  // if not, the scale alone makes the result 0 or NaN
+  const float inverse = codable ? 1 / scale : 0;
+  int total = 0;
+  for (int k = 0; k < depth; ++k) {
+    const float scaled = codable ? weights[k] * inverse : 0;
+    const int code = int(scaled + std::copysign(.5f, scaled));
+    to[k] = std::byte(code);
+    total += code;
+  }
+  sum = total * scale;
+}
+
+}  // namespace
+
+PackedWeight pack(const float* weight, int columns, int depth, Type type, const Kernels& kernels,
+                  Memory& memory) {
+  const size_t words = (depth * int(type) + kLine - 1) / kLine * (kLine / 4);
+  const int width = kernels.panel_width;
+  float* scales = type == Type::i8 ? memory.take<float>(columns) : nullptr;
+  float* sums = type == Type::i8 ? memory.take<float>(columns) : nullptr;
+  uint32_t* panels = memory.take<uint32_t>(columns * words);
+
+  std::vector<uint32_t> staged(width * words);  // one panel, a column at a time
+  for (int first = 0; first < columns; first += width) {
+    for (int i = 0; i < width; ++i) {
+      const int column = first + i;
+      const float* from = weight + size_t(column) * depth;
+      auto* to = reinterpret_cast<std::byte*>(&staged[i * words]);
+      if (type == Type::f32) std::memcpy(to, from, depth * sizeof(float));
+      if (type == Type::bf16) to_bf16(from, depth, to);
+      if (type == Type::i8) {
+        to_i8(from, depth, kernels.saturating_pairs, to, scales[column], sums[column]);
+      }
+    }
+    uint32_t* panel = panels + first * words;
+    for (size_t word = 0; word < words; ++word) {
+      for (int i = 0; i < width; ++i) *panel++ = staged[i * words + word];
+    }
+  }
+  return {reinterpret_cast<const std::byte*>(panels), scales, sums};
+}
+
+}  // namespace crosslane

@@ -1,0 +1,127 @@
+// What the lane and the kernels share: a Program's ops as plain structs.
+//
+// This header is compiled for every instruction set, so it defines no functions: the linker would
+// keep one copy of each, and might keep one that this CPU cannot run.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace crosslane {
+
+constexpr int kLine = 64;              // bytes in a cache line, and in a row of a tile
+constexpr int kBand = 16;              // rows in a tile
+constexpr int kBlockRows = 32;         // rows that one multiply covers
+constexpr int kWidthMultiple = 32;     // every matrix is padded with zeros to this many columns
+constexpr int kMaxRowBlock = 1024;     // rows that a Linear keeps partial sums for
+constexpr int kMaxColumnBlock = 1024;  // and columns
+
+// The value of each is its size in bytes. Activations in `i8` are unsigned, and weights signed.
+enum class Type { i8 = 1, bf16 = 2, f32 = 4 };
+enum class Activation { none, gelu, gelu_tanh, relu, silu, tanh };
+enum class Pooling { first, last, max, mean, mean_sqrt, weighted_mean };
+
+// A matrix in the arena. kernels/matrix.hpp draws the two layouts.
+struct Slot {
+  Type type;
+  bool tiled;
+  int width;      // padded
+  int lines;      // cache lines that a row takes
+  size_t offset;  // in bytes per row: the arena shrinks with the batch, and so stays in cache
+};
+
+// A row-wise step writes its result once for each form that later steps read it in.
+struct Outputs {
+  Slot slots[3];
+  int count;
+};
+
+struct EmbedStep {
+  Outputs out;
+  const float* tables[3];  // words, types, positions
+};
+
+struct NormStep {
+  Outputs out;
+  Slot x, residual;
+  bool has_residual;
+  int width;  // unpadded
+  const float *weight, *bias;
+  float epsilon;
+};
+
+struct ConvertStep {
+  Outputs out;
+  Slot x;
+};
+
+// pack.hpp draws the layout.
+struct PackedWeight {
+  const std::byte* panels;
+  const float *scales, *sums;  // of each column, for i8
+};
+
+struct LinearStep {
+  Slot out, x;
+  PackedWeight weight;
+  const float* bias;
+  Activation activation;
+};
+
+struct AttentionStep {
+  Slot out, qkv;
+  int heads;
+  float scale;
+  const float* distance_bias;  // at distance 0 of head 0, or null
+  int bias_stride;
+};
+
+struct PoolStep {
+  Outputs out;
+  Slot x;
+  int width;  // of x, unpadded
+  Pooling modes[6];
+  int mode_count;
+};
+
+// Whole sequences that go through the steps together.
+struct Group {
+  const int32_t* tokens[3];  // ids, types and positions, from the group's first token
+  const int32_t* offsets;    // from the group's first sequence; offsets[0] is row 0
+  int sequences;
+  int pool_from;
+  std::byte* arena;
+  size_t capacity;  // rows that each slot has room for
+};
+
+// One thread's share of a step.
+struct Task {
+  const Group& group;
+  int rows;
+  int part, parts;
+  std::byte* scratch;
+};
+
+struct Tuning {
+  int depth, rows, columns, prefetch, stream, group, grace, query_prefetch, mode;
+};
+extern Tuning tuning;
+
+// The kernels of one instruction set.
+struct Kernels {
+  const char* name;
+  int panel_width;
+  bool native_bf16;       // bf16 is at least as fast as fp32
+  bool saturating_pairs;  // two neighbouring i8 products are summed in 16 bits
+  void (*enter)();        // each thread calls these around a forward pass
+  void (*leave)();
+  void (*embed)(const EmbedStep&, const Task&);
+  void (*norm)(const NormStep&, const Task&);
+  void (*convert)(const ConvertStep&, const Task&);
+  void (*linear)(const LinearStep&, const Task&);
+  void (*attention)(const AttentionStep&, const Task&);
+  void (*pool)(const PoolStep&, const Task&);
+  size_t (*scratch_bytes)(int max_length, int max_width, int max_head_width);
+};
+
+}  // namespace crosslane

@@ -1,0 +1,63 @@
+// Threads that go through steps together, each step cut into one part for each seat.
+//
+// A step ends when its parts are done, not when every thread has arrived. A thread takes its own
+// part first, which keeps its weights in its cache. If another part is still unclaimed a moment
+// later, it takes that too. So a thread that is asleep, or has lost its CPU, delays nobody.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <thread>
+#include <vector>
+
+#include "steps.hpp"
+#include "thread_pool.hpp"
+
+namespace crosslane {
+
+class Team {
+ public:
+  explicit Team(int seats) : parts_(seats) {}
+
+  // Every member calls this for steps 0, 1, 2 and so on. It returns once the step is done.
+  void step(int index, int seat, auto work) {
+    const int open = 2 * index, claimed = open + 1, done = open + 2;
+    auto attempt = [&](int part) {
+      std::atomic<int>& state = parts_[part].state;
+      int expected = open;
+      if (state.load(std::memory_order_relaxed) != open) return;
+      if (!state.compare_exchange_strong(expected, claimed, std::memory_order_relaxed)) return;
+      work(part);
+      state.store(done, std::memory_order_release);
+    };
+
+    attempt(seat);
+    const int seats = parts_.size();
+    for (int spins = 0; slowest() < done; ++spins) {
+      if (spins == tuning.grace) {
+        for (int i = 1; i < seats; ++i) attempt((seat + i) % seats);
+      }
+      spins < kSpinsBeforeYield ? relax() : std::this_thread::yield();
+    }
+  }
+
+ private:
+  static constexpr int kSpinsBeforeYield = 2000;
+
+  struct alignas(kUnshared) Part {
+    std::atomic<int> state = 0;
+  };
+
+  // With no early exit, the cache misses overlap.
+  int slowest() const {
+    int least = INT32_MAX;
+    for (const Part& part : parts_) {
+      least = std::min(least, part.state.load(std::memory_order_acquire));
+    }
+    return least;
+  }
+
+  std::vector<Part> parts_;
+};
+
+}  // namespace crosslane

@@ -1,0 +1,47 @@
+// A pool of threads that spin briefly for the next job, and then sleep.
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <vector>
+
+namespace crosslane {
+
+// Two cache lines, since Intel's cores fetch them in pairs.
+constexpr size_t kUnshared = 128;
+
+inline void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+class ThreadPool {
+ public:
+  using Job = std::function<void(int seat)>;
+
+  // With `cpus`, which then names one for each thread, the threads are pinned.
+  ThreadPool(int size, std::vector<int> cpus);
+  ~ThreadPool();
+
+  int size() const { return size_; }
+
+  // Offer `job` to seats 0 to `seats` - 1. The caller takes one seat itself, and never waits for a
+  // sleeping thread: one that wakes after the caller has finished does not run the job at all. So
+  // a job must get done whichever seats turn up. Callers take turns.
+  void run(int seats, const Job& job);
+
+ private:
+  struct Crew;
+
+  Crew& crew();
+
+  const int size_;
+  const std::vector<int> cpus_;
+  std::atomic<Crew*> crew_;
+};
+
+}  // namespace crosslane

@@ -1,0 +1,86 @@
+from enum import Enum
+
+from crosslane.program import Floats, Ints
+
+LINE: int
+WIDTH_MULTIPLE: int
+
+class Type(Enum):
+    I8 = 1
+    BF16 = 2
+    F32 = 4
+
+class Rows(Enum):
+    TOKENS = 0
+    SEQUENCES = 1
+
+class Activation(Enum):
+    NONE = 0
+    GELU = 1
+    GELU_TANH = 2
+    RELU = 3
+    SILU = 4
+    TANH = 5
+
+class Pooling(Enum):
+    FIRST = 0
+    LAST = 1
+    MAX = 2
+    MEAN = 3
+    MEAN_SQRT = 4
+    WEIGHTED_MEAN = 5
+
+class Kernels:
+    name: str
+    native_bf16: bool
+
+def usable_kernels() -> list[Kernels]: ...
+def amx_withheld() -> bool: ...
+
+class Slot:
+    def __init__(self, type: Type, tiled: bool, width: int, lines: int, offset: int, /) -> None: ...
+
+class ThreadPool:
+    def __init__(self, size: int, cpus: list[int], /) -> None: ...
+
+class Lane:
+    def __init__(self, kernels: Kernels, pool: ThreadPool, max_length: int, /) -> None: ...
+    def add_embed(
+        self, out: list[Slot], words: Floats, types: Floats, positions: Floats, /
+    ) -> None: ...
+    def add_norm(
+        self,
+        rows: Rows,
+        out: list[Slot],
+        x: Slot,
+        residual: Slot | None,
+        width: int,
+        weight: Floats,
+        bias: Floats,
+        epsilon: float,
+        /,
+    ) -> None: ...
+    def add_convert(self, rows: Rows, out: list[Slot], x: Slot, /) -> None: ...
+    def add_linear(
+        self,
+        rows: Rows,
+        out: Slot,
+        x: Slot,
+        weight: Floats,
+        bias: Floats,
+        activation: Activation,
+        /,
+    ) -> None: ...
+    def add_attention(
+        self,
+        out: Slot,
+        qkv: Slot,
+        heads: int,
+        scale: float,
+        bias: Floats | None,
+        bias_centre: int,
+        /,
+    ) -> None: ...
+    def add_pool(self, out: list[Slot], x: Slot, width: int, modes: list[Pooling], /) -> None: ...
+    def finish(self, result: Slot, rows: Rows, width: int, arena_row_bytes: int, /) -> None: ...
+    def run(self, tokens: Ints, offsets: Ints, pool_from: int, /) -> Floats: ...

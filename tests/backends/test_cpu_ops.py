@@ -1,0 +1,56 @@
+"""The op table on every instruction set, and what the cpu back end promises beyond it."""
+
+import numpy as np
+import pytest
+
+from crosslane.backends.cpu import _native
+from crosslane.backends.cpu.backend import CpuBackend
+from crosslane.program import Builder, Linear
+from tests.backends import op_table
+from tests.backends.op_table import CASES
+
+PRECISIONS = ["fp32", "bf16", "int8"]
+INSTRUCTION_SETS = ["amx", "avx512_bf16", "avx512", "avx2_vnni", "avx2", "portable", "amx_model"]
+ENCODER = CASES[-1]
+
+
+@pytest.fixture(params=INSTRUCTION_SETS)
+def kernels(request):
+    for kernels in _native.usable_kernels():
+        if kernels.name == request.param:
+            return kernels
+    return pytest.skip(f"this CPU has no {request.param}")
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_op_matches_the_reference(kernels, case, precision):
+    # Three threads: the first shape runs as groups, and the others as a team.
+    op_table.check(case, CpuBackend(precision, 3, kernels))
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_a_result_depends_on_neither_its_batch_nor_the_threads(kernels, precision):
+    batch = ENCODER.batch((160, 7, 33, 1, 90, 150, 64, 2, 140))
+    alone = CpuBackend(precision, 1, kernels).compile(ENCODER.program())
+    want = np.concatenate([alone.run(one) for one in batch.split(1000, max_sequences=1)])
+    for threads in (1, 2, 5, 16):
+        lane = CpuBackend(precision, threads, kernels).compile(ENCODER.program())
+        np.testing.assert_array_equal(lane.run(batch), want)
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("layer", range(4))
+def test_a_nan_weight_reaches_the_result(kernels, precision, layer):
+    program = ENCODER.program()
+    [op for op in program.ops if isinstance(op, Linear)][layer].weight[5, 5] = np.nan
+    result = CpuBackend(precision, 2, kernels).compile(program).run(ENCODER.batch((9, 20)))
+    assert np.isnan(result).all()
+
+
+def test_int8_sums_do_not_saturate(kernels):
+    builder = Builder(op_table.MAX_LENGTH)
+    tables = (np.ones((rows, 64), np.float32) for rows in (op_table.VOCABULARY, 160, 2))
+    builder.linear(builder.embed(*tables), np.ones((32, 64), np.float32))
+    result = CpuBackend("int8", 1, kernels).compile(builder.build()).run(ENCODER.batch((4,)))
+    np.testing.assert_allclose(result, 3 * 64, rtol=0.01)
