@@ -1,0 +1,24 @@
+"""crosslane, as a user gets it: with no setting chosen for it."""
+
+import crosslane
+from benchmarks.contestants import Call, Setting
+from benchmarks.models import Checkpoint
+from benchmarks.workloads import Kind
+from crosslane.engine.scores import normalized
+from crosslane.program import Batch
+
+
+class Crosslane:
+    def __init__(self, checkpoint: Checkpoint, device: str, precision: str) -> None:
+        self._model = crosslane.load(checkpoint.folder, device, precision)
+        self._tokenizer = checkpoint.tokenizer()
+
+    def settings(self, kind: Kind) -> list[Setting]:
+        if kind is Kind.IDS:
+            return [Setting("host ids to host vectors", self._from_ids)]
+        return [Setting.from_text("defaults", self._model.embed)]
+
+    def _from_ids(self, texts: list[str]) -> Call:
+        batch = Batch.of([encoding.ids for encoding in self._tokenizer.encode_batch_fast(texts)])
+        lane = self._model._lane  # the public surface takes only text
+        return lambda: normalized(lane.run(batch))

@@ -1,0 +1,83 @@
+"""The command line."""
+
+import argparse
+import os
+from pathlib import Path
+
+from benchmarks.contestants import Contestant
+from benchmarks.models import SHAPES
+from benchmarks.suites import GROUPS, SUITES
+
+
+class Options(argparse.Namespace):
+    suites: list[str]
+    models: list[str]
+    only: list[str]
+    seconds: float
+    rounds: int
+    lines: int
+    timeout: float
+    targets: str | None
+    avx2: bool
+    json: Path | None
+    minilm: Path | None
+    tokenizer: Path | None
+    cache: Path
+    logs: Path | None
+
+    def admits(self, contestant: Contestant) -> bool:
+        return not self.only or bool({contestant.engine, contestant.name} & {*self.only})
+
+
+def parse(arguments: list[str] | None = None) -> Options:
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks",
+        description="Run crosslane and its peers in turn on the same inputs. The exit status is 1 "
+        "if a figure could not be measured or was wrong; a missed target leaves it 0.",
+    )
+    add = parser.add_argument
+    add("suites", nargs="*", metavar="SUITE", help=f"{', '.join([*SUITES, *GROUPS])}; default: all")
+    add("--models", type=_names, default=list(SHAPES), help="small, base or small,base")
+    add("--only", type=_names, default=[], help="such as crosslane, or crosslane-int8,openvino")
+    add("--seconds", type=_positive, default=1.0, help="of timing for each figure (1)")
+    add("--rounds", type=_count, default=3, help="that the timing is split into (3)")
+    add("--lines", type=_count, default=10_000, help="in the shorter file of scaling (10000)")
+    add("--timeout", type=_positive, default=300, help="seconds for a contestant's step (300)")
+    targets = parser.add_mutually_exclusive_group().add_argument
+    targets("--targets", choices=["amx", "avx2"], help="whose peers and targets (this CPU's)")
+    targets("--avx2", action="store_true", help="hide all that is newer than AVX2 from both sides")
+    add("--json", type=Path, metavar="FILE", help="save the figures here as they come")
+    add("--minilm", type=_path, metavar="DIR", help="a copy of all-MiniLM-L6-v2; no download")
+    add("--tokenizer", type=_path, metavar="DIR", help="holds its tokenizer.json; no download")
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "crosslane-benchmarks")
+    add("--cache", type=_path, default=cache, metavar="DIR", help="for checkpoints and exports")
+    add("--logs", type=_path, metavar="DIR", help="for contestants' output (logs in the cache)")
+
+    options = parser.parse_args(arguments, Options())
+    asked = {suite for name in options.suites or SUITES for suite in GROUPS.get(name, [name])}
+    if unknown := asked - {*SUITES}:
+        parser.error(f"there is no suite {min(unknown)}; use {', '.join([*SUITES, *GROUPS])}")
+    if unknown := {*options.models} - {*SHAPES}:
+        parser.error(f"there is no model {min(unknown)}; use {', '.join(SHAPES)}")
+    options.suites = [suite for suite in SUITES if suite in asked]
+    return options
+
+
+def _names(text: str) -> list[str]:
+    return list(dict.fromkeys(text.split(",")))
+
+
+def _path(text: str) -> Path:
+    return Path(text).resolve()
+
+
+def _positive(text: str) -> float:
+    if not 0 < (value := float(text)) < float("inf"):
+        raise argparse.ArgumentTypeError(f"{text} is not a positive number")
+    return value
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is not a whole number from 1")
+    return int(text)
