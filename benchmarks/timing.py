@@ -24,9 +24,11 @@ class Runner:
         """Export, load and compile. All workers do this at once, so nothing here is timed."""
         engine = contestant.load(checkpoint)
         self._settings = {kind: engine.settings(kind) for kind in {work.kind for work in works}}
-        if contestant.device != "cpu":  # GPU engines compile on first use
+        if contestant.compiles_on_first_use:
             for work in works:
-                self._settings[work.kind][0].bind(work.trial or work.calls[0])()
+                (setting,) = self._settings[work.kind]
+                for texts in work.checked_calls if work.kind is Kind.QUERY else work.calls:
+                    setting.bind(texts)()
 
     def embed(self, texts: list[str]) -> NDArray[np.float32]:
         return _to_numpy(self._settings[Kind.BULK][0].bind(texts)())

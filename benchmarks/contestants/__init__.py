@@ -49,6 +49,10 @@ class Contestant:
     def name(self) -> str:
         return f"{self.engine}-{self.precision}"
 
+    @property
+    def compiles_on_first_use(self) -> bool:
+        return self.device != "cpu" and self.engine in ("crosslane", "torch.compile")
+
     def load(self, checkpoint: Checkpoint) -> Engine:
         module, name = _CLASSES[self.engine]
         engine = getattr(import_module(f"{__name__}.{module}"), name)
