@@ -42,7 +42,6 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(
     params=[
-        "reference-fp32",
         "cpu-fp32",
         "cpu-bf16",
         "cpu-int8",

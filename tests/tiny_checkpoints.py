@@ -11,6 +11,9 @@ from sentence_transformers.sentence_transformer.modules import Normalize, Poolin
 from tokenizers import AddedToken
 from tokenizers.pre_tokenizers import ByteLevel
 
+# On a busy machine PyTorch's threads spend far longer waiting for each other than working.
+torch.set_num_threads(1)
+
 FAMILIES = ("bert", "camembert", "distilbert", "mpnet", "roberta", "xlm-roberta")
 MAX_LENGTH = 48
 WIDTH = 64

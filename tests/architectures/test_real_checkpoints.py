@@ -25,19 +25,17 @@ QUERY = "how long should an egg be boiled"
 
 @pytest.fixture
 def load(hub_model, target):
-    if target.device == "reference":
-        pytest.skip("the reference back end is checked on small checkpoints")
     return lambda name: target.load(hub_model(name))
 
 
 @cache
 def vectors(name):
-    return expected_vectors(name, TEXTS, batch_size=2)
+    return expected_vectors(name, TEXTS, batch_size=1)
 
 
 @cache
-def scores():
-    return expected_logits(RERANKER, [QUERY] * len(TEXTS), TEXTS)[:, 0].sigmoid()
+def logits():
+    return expected_logits(RERANKER, [QUERY] * len(TEXTS), TEXTS)[:, 0]
 
 
 @cache
@@ -62,7 +60,9 @@ def test_embedder(load, name, target, record_property):
 def test_reranker(load, target, record_property):
     with load(RERANKER) as model:
         actual = model.rerank(QUERY, TEXTS)
-    error = np.abs(actual - scores().numpy()).max()
+        if target.precision == "fp32":  # most scores are near 0, where the sigmoid hides an error
+            np.testing.assert_allclose(model.rerank(QUERY, TEXTS, raw=True), logits(), atol=0.001)
+    error = np.abs(actual - logits().sigmoid().numpy()).max()
     record_property("error", f"{error:.6f}")
     assert error <= target.score_tolerance
 

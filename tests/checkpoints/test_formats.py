@@ -179,3 +179,12 @@ def test_files_saved_by_a_windows_editor(tiny, editable, encoding):
     for path in folder.rglob("*.json"):
         path.write_text(path.read_text("utf-8"), encoding, newline="\r\n")
     assert_close(embed(folder), embed(tiny("roberta")))
+
+
+def test_a_vocabulary_saved_by_a_windows_editor(tiny, editable):
+    folder = editable()
+    Tokenizer.from_file(str(folder / "tokenizer.json")).model.save(str(folder))
+    (folder / "tokenizer.json").unlink()
+    path = folder / "vocab.txt"
+    path.write_text(path.read_text("utf-8").replace("\n", " \r\n"), "utf-8-sig")
+    assert_close(embed(folder), embed(tiny()))

@@ -71,9 +71,15 @@ def assert_pairs_match(folder, query, documents):
     packer, oracle = pair_of_tokenizers(folder)
     packed = packer.pack_pairs(packer.query_ids(query), documents)
     queries = [query] * len(documents)
-    expected = oracle(queries, documents, truncation=True, return_token_type_ids=True)
-    assert rows(packed.batch) == expected.input_ids
-    assert rows(packed.batch, 1) == expected.token_type_ids
+    # Asked to cut a pair in one call, tokenizers 0.23.2 can mistake which text is the longer.
+    sides = oracle([query, *documents], add_special_tokens=False).encodings
+    oracle.backend_tokenizer.enable_truncation(MAX_LENGTH, strategy="longest_first")
+    expected = [oracle.backend_tokenizer.post_process(sides[0], side) for side in sides[1:]]
+    assert rows(packed.batch) == [pair.ids for pair in expected]
+    if len(set(oracle("a", "a", return_token_type_ids=True).token_type_ids)) == 1:
+        assert not packed.batch.tokens[1].any()
+    else:
+        assert rows(packed.batch, 1) == [pair.type_ids for pair in expected]
     assert packed.truncated == too_long(oracle(queries, documents))
 
 

@@ -40,7 +40,8 @@ def build_tokenizer(folder: Folder, settings: Settings, config: Settings) -> Tok
     if kind == "roberta":
         tokenizer = _byte_pairs(Settings.read(path), folder)
     else:
-        words = read_text(path).replace("\r\n", "\n").removesuffix("\n").split("\n")
+        # Not splitlines(), which also breaks at characters that a vocabulary holds as tokens.
+        words = [line.rstrip(" \r") for line in read_text(path).removesuffix("\n").split("\n")]
         tokenizer = _word_pieces(words, special["unk"])
 
     found = {role: tokenizer.token_to_id(token) for role, token in special.items()}

@@ -44,27 +44,29 @@ class Reader:
         if max(map(len, texts)) <= window:
             return self.ids(texts)
 
+        # Blanks stand in for the other kind of text, so that an error has the right index.
         rows = self.ids([text if len(text) <= window else "" for text in texts])
-        pending = [index for index, text in enumerate(texts) if len(text) > window]
-        while pending:
-            try:
-                encodings = self.encodings([texts[index][:window] for index in pending])
-            except TextError as error:
-                raise TextError(pending[error.index], error.reason) from None
-            unsettled = []
-            for index, encoding in zip(pending, encodings, strict=True):
-                if len(texts[index]) <= window or self._is_settled(encoding, count, window):
-                    rows[index] = encoding.ids[:count]
-                else:
-                    unsettled.append(index)
-            if unsettled and window == MAX_READ:
+        starts = self.encodings([text[:window] if len(text) > window else "" for text in texts])
+        for index, text in enumerate(texts):
+            if len(text) > window:
+                try:
+                    rows[index] = self._read_on(text, starts[index], count, window)
+                except TextError as error:
+                    raise TextError(index, error.reason) from None
+        return rows
+
+    def _read_on(self, text: str, start: Encoding, count: int, window: int) -> list[int]:
+        """`start` is the text's first `window` characters. Read more if that is not enough."""
+        while window < len(text) and not self._is_settled(start, count, window):
+            if window == MAX_READ:
                 raise TextError(
-                    unsettled[0],
+                    0,
                     f"has too few word breaks in its first {MAX_READ:,} characters to be cut "
                     "there; shorten it, or split it",
                 )
-            pending, window = unsettled, min(window * 4, MAX_READ)
-        return rows
+            window = min(window * 4, MAX_READ)
+            (start,) = self.encodings([text[:window]])
+        return start.ids[:count]
 
     def _is_settled(self, encoding: Encoding, count: int, window: int) -> bool:
         """Whether the first `count` tokens of a text's start are those of the whole text.
