@@ -18,8 +18,8 @@ def test_a_fast_device_soon_has_its_largest_block():
     assert 4000 < found[5] == found[-1] <= 8192
 
 
-def test_a_slow_device_gets_about_half_a_second():
-    assert 90 <= sizes("a few words", 200)[-1] <= 110
+def test_a_slow_device_gets_about_a_quarter_of_a_second():
+    assert 90 <= sizes("a few words", 400)[-1] <= 110
 
 
 def test_long_texts_make_short_blocks():

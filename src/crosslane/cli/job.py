@@ -49,6 +49,8 @@ def run(
     output: str | None,
 ) -> None:
     """The model loads last, so that a mistake in a path or a column is reported at once."""
+    # Arrow's own allocator keeps what is freed, so memory would creep up for many blocks.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     path = _path(output)
     try:
         with (

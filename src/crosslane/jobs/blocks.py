@@ -8,12 +8,12 @@ from crosslane.jobs.reading import Record
 _ROW_WEIGHT = 256
 _LIGHTEST = 16 * _ROW_WEIGHT
 _HEAVIEST = 8192 * _ROW_WEIGHT
-_TARGET_SECONDS = 0.5
+_TARGET_SECONDS = 0.25
 _FASTEST_GROWTH = 4
 
 
 class Blocks:
-    """Starts small and aims at half a second a block.
+    """Starts small and aims at a quarter of a second a block.
 
     Progress then shows on a slow CPU, while a GPU has its largest block, and memory its peak,
     after five.

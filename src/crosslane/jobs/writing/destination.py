@@ -11,6 +11,7 @@ from typing import BinaryIO
 
 from crosslane.errors import OutputError
 
+_BUFFER_BYTES = 1 << 18
 _WAYS_OUT = {
     errno.ENOSPC: "free some space, or write elsewhere",
     errno.EDQUOT: "free some space, or write elsewhere",
@@ -65,7 +66,8 @@ def _status(path: Path | None) -> os.stat_result | None:
 @contextmanager
 def _streaming(path: Path | None) -> Iterator[BinaryIO]:
     """A pipe or a device, which must not be renamed over."""
-    with _closing(path.open("wb") if path else os.fdopen(1, "wb", closefd=False)) as file:
+    file = path.open("wb") if path else os.fdopen(1, "wb", _BUFFER_BYTES, closefd=False)
+    with _closing(file):
         yield file
 
 
@@ -76,7 +78,7 @@ def _replacing(path: Path, existing: os.stat_result | None) -> Iterator[BinaryIO
         raise _refusal(path, "it is read-only; change its permissions, or choose another name")
     temporary = target.with_name(f".{target.name[:40]}.{secrets.token_hex(6)}.tmp")
     try:
-        with _closing(temporary.open("xb")) as file:
+        with _closing(temporary.open("xb", _BUFFER_BYTES)) as file:
             if existing:
                 with suppress(OSError):  # only root may give a file away
                     os.fchown(file.fileno(), -1, existing.st_gid)

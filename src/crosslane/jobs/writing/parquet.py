@@ -1,4 +1,4 @@
-"""Parquet output, in row groups of a fixed size in bytes."""
+"""Parquet output, in row groups of a few megabytes."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -72,7 +72,9 @@ class ParquetEncoder(Encoder):
                 use_dictionary=["label"],
                 write_statistics=plain,
             )
-        self._writer.write_table(table)
+        # A large block becomes several groups, as Arrow's scratch memory grows with a group.
+        groups = max(self._bytes // _GROUP_BYTES, 1)
+        self._writer.write_table(table, row_group_size=self._rows // groups + 1)
         self._waiting.clear()
         self._rows = self._bytes = 0
 
