@@ -13,3 +13,6 @@ find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_native native/cpu/module.cpp)
 target_link_libraries(_native PRIVATE crosslane_cpu)
 install(TARGETS _native LIBRARY DESTINATION crosslane/backends/cpu)
+
+nanobind_add_module(_wordpiece NOMINSIZE native/text/module.cpp native/text/wordpiece.cpp)
+install(TARGETS _wordpiece LIBRARY DESTINATION crosslane/engine)

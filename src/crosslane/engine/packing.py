@@ -1,13 +1,16 @@
 """From texts to a packed Batch: special tokens, truncation, token types and positions."""
 
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 
 from crosslane.checkpoints import Tokenization
+from crosslane.engine._wordpiece import Packer as NativePacker
 from crosslane.engine.tokenizing import MAX_READ, Reader
+from crosslane.engine.wordpiece import native_wordpiece
 from crosslane.errors import InputError, TextError
-from crosslane.program import Batch
+from crosslane.program import Batch, Ints
 
 
 class Packed(NamedTuple):
@@ -26,11 +29,19 @@ class Packer:
         self._pad = position_pad
         self._first_position = 0 if position_pad is None else position_pad + 1
         self._longest = Batch.of([[0] * self.max_length], self._first_position).tokens
+        self._native = None
+        if wordpiece := native_wordpiece(tokenization.tokenizer):
+            shape = template.before, template.after, self.room, self._first_position
+            self._native = NativePacker(wordpiece, *shape, MAX_READ)
 
     def pack_texts(self, texts: list[str], prompt: str = "", pool_from: int = 0) -> Packed:
         """The whole path from one or more texts to their batch."""
         if prompt:
             texts = [prompt + text[: MAX_READ + 1] for text in texts]
+        if self._native is not None:
+            with suppress(TextError):  # it counts spans; the general path will name the text
+                tokens, offsets, truncated = self._native.pack(texts, self._distinct_ids)
+                return Packed(self._batch(tokens, offsets, pool_from), truncated)
         room = self.room
         rows = self.reader.leading_ids(texts, room + 1)
         truncated = [index for index, row in enumerate(rows) if len(row) > room]
@@ -64,15 +75,9 @@ class Packer:
             tokens = self._longest[:, : len(ids)].copy()
             tokens[0] = ids
             offsets = np.array((0, len(ids)), np.int32)
-            has_pad = self._pad is not None and self._pad in ids
-        else:
-            batch = Batch.of([before + row + after for row in rows], self._first_position)
-            tokens, offsets = batch.tokens, batch.offsets
-            has_pad = self._pad is not None and self._pad in tokens[0]
-        batch = Batch(tokens, offsets, pool_from)
-        if has_pad:
-            self._skip_pads(batch)
-        return batch
+            return self._batch(tokens, offsets, pool_from)
+        batch = Batch.of([before + row + after for row in rows], self._first_position)
+        return self._batch(batch.tokens, batch.offsets, pool_from)
 
     def query_ids(self, query: str) -> list[int]:
         """All of a query's ids: how a pair is cut depends on its full length."""
@@ -86,6 +91,17 @@ class Packer:
     def prompt_end(self, prompt: str) -> int:
         """The token that follows a prompt, counted as sentence-transformers counts it."""
         return len(self._template.before) + len(self.reader.ids([prompt])[0]) if prompt else 0
+
+    def _distinct_ids(self, spans: list[str]) -> list[list[int]]:
+        distinct = list(dict.fromkeys(spans))
+        ids = dict(zip(distinct, self.reader.leading_ids(distinct, self.room + 1), strict=True))
+        return [ids[span] for span in spans]
+
+    def _batch(self, tokens: Ints, offsets: Ints, pool_from: int) -> Batch:
+        batch = Batch(tokens, offsets, pool_from)
+        if self._pad is not None and self._pad in tokens[0]:
+            self._skip_pads(batch)
+        return batch
 
     def _skip_pads(self, batch: Batch) -> None:
         """A pad token spelled out in a text has a fixed position, and the count passes over it."""
