@@ -7,12 +7,10 @@
 
 namespace crosslane {
 
-Tuning tuning{24, 256, 256, 1, 1, 256, 64, 1, 0};
-
 namespace {
 
 // A group reads every weight once, so larger is better until its activations leave L2.
-constexpr int kGroupTokens = 1024;
+constexpr int kGroupTokens = 256;
 // Under this many tokens for each thread, a team is faster.
 constexpr int kSmallestGroup = 64;
 // More threads than this only wait for each other on a short query.
@@ -72,7 +70,7 @@ void Lane::run(const Batch& batch, float* out) {
     longest = std::max(longest, batch.offsets[i + 1] - batch.offsets[i]);
   }
   const int per_thread = batch.offsets[batch.sequences] / pool_->size();
-  if (per_thread >= std::max(longest, tuning.mode ? 1000 : kSmallestGroup)) {
+  if (per_thread >= std::max(longest, kSmallestGroup)) {
     run_in_groups(batch, out);
   } else {
     run_as_team(batch, out);
@@ -85,12 +83,34 @@ void Lane::run_as_team(const Batch& batch, float* out) {
   Team team(seats);
   pool_->run(seats, [&](int seat) {
     kernels_.enter();
+    // A query is bound by reading weights, so a thread that waits fetches its next ones into L2.
+    Bytes ahead{};
+    auto prefetch = [&] {
+      if (ahead.begin >= ahead.end) return false;
+      for (int i = 0; i < 16; ++i, ahead.begin += kLine) __builtin_prefetch(ahead.begin, 0, 2);
+      return true;
+    };
     for (size_t i = 0; i < steps_.size(); ++i) {
-      team.step(i, seat, [&](int part) { run_step(steps_[i], group, part, seats, seat); });
+      if (i == 0 || std::holds_alternative<LinearStep>(steps_[i].step)) {
+        ahead = next_weights(i + 1, group, seat, seats);
+      }
+      team.step(
+          i, seat, [&](int part) { run_step(steps_[i], group, part, seats, seat); }, prefetch);
     }
     kernels_.leave();
   });
   copy_result(group, out);
+}
+
+// What a part will read in the first Linear from step `first` on.
+Bytes Lane::next_weights(size_t first, const Group& group, int part, int parts) const {
+  for (size_t i = first; i < steps_.size(); ++i) {
+    if (auto* linear = std::get_if<LinearStep>(&steps_[i].step)) {
+      const int rows = count(steps_[i].rows, group.offsets, group.sequences);
+      return kernels_.linear_weights(*linear, {group, rows, part, parts, nullptr});
+    }
+  }
+  return {};
 }
 
 void Lane::run_in_groups(const Batch& batch, float* out) {
@@ -114,7 +134,7 @@ std::vector<Lane::Sequences> Lane::cut_into_groups(const Batch& batch) const {
   std::vector<Sequences> groups;
   for (int begin = 0, end; begin < batch.sequences; begin = end) {
     const int left = offsets[batch.sequences] - offsets[begin];
-    const int limit = std::clamp(left / pool_->size(), kSmallestGroup, tuning.group);
+    const int limit = std::clamp(left / pool_->size(), kSmallestGroup, kGroupTokens);
     for (end = begin + 1; end < batch.sequences && offsets[end + 1] - offsets[begin] <= limit;)
       ++end;
     groups.push_back({begin, end});
@@ -124,18 +144,10 @@ std::vector<Lane::Sequences> Lane::cut_into_groups(const Batch& batch) const {
   return groups;
 }
 
-uint64_t profile[8];
 void Lane::run_step(const Entry& entry, const Group& group, int part, int parts, int seat) const {
   const Task task{group, count(entry.rows, group.offsets, group.sequences), part, parts,
                   scratch_ + seat * scratch_bytes_};
-  uint64_t t = seat == 1 ? __builtin_ia32_rdtsc() : 0;
   std::visit([&](const auto& step) { call(kernels_, step, task); }, entry.step);
-  if (seat == 1) {
-    int k = entry.step.index();
-    if (auto* l = std::get_if<LinearStep>(&entry.step))
-      k = l->activation != Activation::none ? 6 : l->x.width > l->out.width ? 7 : 3;
-    profile[k] += __builtin_ia32_rdtsc() - t;
-  }
 }
 
 void Lane::copy_result(const Group& group, float* out) const {

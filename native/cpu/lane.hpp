@@ -56,6 +56,7 @@ class Lane {
   };
 
   void run_as_team(const Batch& batch, float* out);
+  Bytes next_weights(size_t first, const Group& group, int part, int parts) const;
   void run_in_groups(const Batch& batch, float* out);
   std::vector<Sequences> cut_into_groups(const Batch& batch) const;
   void run_step(const Entry& entry, const Group& group, int part, int parts, int seat) const;

@@ -16,7 +16,6 @@
 namespace nb = nanobind;
 
 namespace crosslane {
-extern uint64_t profile[8];
 namespace {
 
 using Floats = nb::ndarray<const float, nb::c_contig, nb::device::cpu>;
@@ -104,12 +103,6 @@ NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);
   m.attr("LINE") = kLine;
   m.attr("WIDTH_MULTIPLE") = kWidthMultiple;
-  m.def("tune", [](std::vector<int> v) { std::copy(v.begin(), v.end(), &tuning.depth); });
-  m.def("profile", [] {
-    std::vector<uint64_t> v(profile, profile + 8);
-    std::fill(profile, profile + 8, 0);
-    return v;
-  });
 
   nb::enum_<Type>(m, "Type")
       .value("I8", Type::i8)

@@ -9,12 +9,10 @@
 
 namespace crosslane {
 
-constexpr int kLine = 64;              // bytes in a cache line, and in a row of a tile
-constexpr int kBand = 16;              // rows in a tile
-constexpr int kBlockRows = 32;         // rows that one multiply covers
-constexpr int kWidthMultiple = 32;     // every matrix is padded with zeros to this many columns
-constexpr int kMaxRowBlock = 1024;     // rows that a Linear keeps partial sums for
-constexpr int kMaxColumnBlock = 1024;  // and columns
+constexpr int kLine = 64;           // bytes in a cache line, and in a row of a tile
+constexpr int kBand = 16;           // rows in a tile
+constexpr int kBlockRows = 32;      // rows that one multiply covers
+constexpr int kWidthMultiple = 32;  // every matrix is padded with zeros to this many columns
 
 // The value of each is its size in bytes. Activations in `i8` are unsigned, and weights signed.
 enum class Type { i8 = 1, bf16 = 2, f32 = 4 };
@@ -102,10 +100,9 @@ struct Task {
   std::byte* scratch;
 };
 
-struct Tuning {
-  int depth, rows, columns, prefetch, stream, group, grace, query_prefetch, mode;
+struct Bytes {
+  const std::byte *begin, *end;
 };
-extern Tuning tuning;
 
 // The kernels of one instruction set.
 struct Kernels {
@@ -121,6 +118,7 @@ struct Kernels {
   void (*linear)(const LinearStep&, const Task&);
   void (*attention)(const AttentionStep&, const Task&);
   void (*pool)(const PoolStep&, const Task&);
+  Bytes (*linear_weights)(const LinearStep&, const Task&);  // that the task will read
   size_t (*scratch_bytes)(int max_length, int max_width, int max_head_width);
 };
 

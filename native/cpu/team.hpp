@@ -7,10 +7,10 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstdint>
 #include <thread>
 #include <vector>
 
-#include "steps.hpp"
 #include "thread_pool.hpp"
 
 namespace crosslane {
@@ -19,8 +19,9 @@ class Team {
  public:
   explicit Team(int seats) : parts_(seats) {}
 
-  // Every member calls this for steps 0, 1, 2 and so on. It returns once the step is done.
-  void step(int index, int seat, auto work) {
+  // Every member calls this for steps 0, 1, 2 and so on. It returns once the step is done. While it
+  // waits it calls `idle`, which returns whether it found a little work to do.
+  void step(int index, int seat, auto work, auto idle) {
     const int open = 2 * index, claimed = open + 1, done = open + 2;
     auto attempt = [&](int part) {
       std::atomic<int>& state = parts_[part].state;
@@ -34,15 +35,16 @@ class Team {
     attempt(seat);
     const int seats = parts_.size();
     for (int spins = 0; slowest() < done; ++spins) {
-      if (spins == tuning.grace) {
+      if (spins == kSpinsBeforeTaking) {
         for (int i = 1; i < seats; ++i) attempt((seat + i) % seats);
       }
+      if (idle()) continue;
       spins < kSpinsBeforeYield ? relax() : std::this_thread::yield();
     }
   }
 
  private:
-  static constexpr int kSpinsBeforeYield = 2000;
+  static constexpr int kSpinsBeforeTaking = 64, kSpinsBeforeYield = 2000;
 
   struct alignas(kUnshared) Part {
     std::atomic<int> state = 0;

@@ -15,7 +15,7 @@ from crosslane.engine.packing import Packer
 from crosslane.engine.wordpiece import native_wordpiece
 from crosslane.errors import TextError
 
-LETTERS = "abcdeABZ019éσς東"
+LETTERS = "abcdeABZ019éπς東"
 PIECES = [
     *["[UNK]", "[CLS]", "[SEP]", "ab", "abc", "Ab", "##bc", "##bcd", "##", "#"],
     *LETTERS,

@@ -65,7 +65,7 @@ class Head {
       byte* to = h.keys_ + key / kStrip * h.head_lines_ * kPanelLine + key % kStrip * 4;
       for (int offset = 0; offset < h.width_ * kSize; offset += sizeof(Floats)) {
         Floats square[kLanes];
-        CROSSLANE_UNROLL for (int i = 0; i < kLanes; ++i) {
+    CROSSLANE_UNROLL for (int i = 0; i < kLanes; ++i) {
           square[i] = load(h.source(kKey, key + i, offset));
         }
         transpose(square);
@@ -102,7 +102,7 @@ class Head {
     for (int key = 0; key < length_; key += kStrip) {
       const byte* panel = keys_ + key / kStrip * head_lines_ * kPanelLine;
       multiply<type>({queries_.data, queries_.band_step, panel, rows, head_lines_, scores_ + key,
-                      scores_step_, false},
+                      scores_step_},
                      none);
     }
   }
@@ -160,7 +160,7 @@ class Head {
     for (int column = 0; column < h.width_; column += kStrip) {
       const byte* panel = values_ + column / kStrip * key_lines_ * kPanelLine;
       multiply<type>(
-          {weights_.data, weights_.band_step, panel, rows, key_lines_, sums, kStrip, false}, none);
+          {weights_.data, weights_.band_step, panel, rows, key_lines_, sums, kStrip}, none);
       for (int row = 0; row < rows; ++row) {
         Strip y = load_strip(sums + row * kStrip);
         y = {y.low * inverse_sums[row], y.high * inverse_sums[row]};

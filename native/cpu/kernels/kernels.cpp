@@ -26,10 +26,11 @@ const Kernels kernels{
     .linear = linear,
     .attention = attention,
     .pool = pool,
+    .linear_weights = linear_weights,
     .scratch_bytes =
         [](int max_length, int max_width, int max_head_width) {
           size_t row = sizeof(float) * (max_width + kWidthMultiple);
-          return kLinearScratch + row + attention_scratch(max_length, max_head_width);
+          return row + attention_scratch(max_length, max_head_width);
         },
 };
 

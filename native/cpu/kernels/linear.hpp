@@ -1,16 +1,16 @@
 // Linear: x (tiled) times a packed weight, with the scales, the bias and the activation applied to
 // each 32-row block while it is still in L1.
 //
-// A block of x stays in L2 while the panels stream past it once. A deep x is cut along its depth,
-// and the partial sums of a group of panels wait in scratch. The order of each sum never changes,
-// so a row's result does not depend on what shares its batch, or on the number of threads.
+// Up to 256 rows of x stay in L2 while the panels stream past them once, each fetched during the
+// one before. The order of a sum never changes, so a row's result does not depend on what shares
+// its batch, or on the number of threads.
 #pragma once
 
 #include "multiply.hpp"
 
 namespace crosslane::CROSSLANE_ISA {
 
-constexpr size_t kLinearScratch = sizeof(float) * kMaxRowBlock * kMaxColumnBlock;
+constexpr int kResidentBlocks = 256 / kBlockRows;
 
 template <Type type>
 CROSSLANE_INLINE void finish_rows(const LinearStep& step, const Matrix x, const Matrix out,
@@ -61,41 +61,31 @@ void finish(const LinearStep& step, const Matrix& x, const Matrix& out, const fl
   with(step.activation);
 }
 
+inline int lines_of(const LinearStep& step) {
+  return ceil_div(step.x.width * int(step.x.type), kLine);
+}
+
+inline const byte* panel_at(const LinearStep& step, size_t panel) {
+  return step.weight.panels + panel * lines_of(step) * kPanelLine;
+}
+
 template <Type type>
 void linear_block(const LinearStep& step, const Task& task, Span rows, Span panels) {
   const Matrix x(step.x, task.group), out(step.out, task.group);
-  const int lines = ceil_div(step.x.width * int(type), kLine);
-  const bool few = rows.end - rows.begin <= kBlockRows;
-  const int depth = few ? lines : ceil_div(lines, ceil_div(lines, tuning.depth));
-  const int group = tuning.columns / kStrip;
+  const int lines = lines_of(step);
   const int prefetch_lines = ceil_div(kPanelLine / kLine, passes<type>(rows.end - rows.begin));
-  const bool prefetch = few ? tuning.query_prefetch : tuning.prefetch;
-  auto panel_at = [&](size_t panel, int line) {
-    return step.weight.panels + (panel * lines + line) * kPanelLine;
-  };
+  alignas(kLine) float sums[kBlockRows * kStrip];
 
-  for (int first = panels.begin; first < panels.end; first += group) {
-    const int last = least(first + group, panels.end) - 1;
-    for (int line = 0; line < lines; line += depth) {
-      const int count = least(depth, lines - line);
-      const bool finishing = line + count == lines;
-      float* sums = reinterpret_cast<float*>(task.scratch);
-      for (int panel = first; panel <= last; ++panel) {
-        const byte* next = panel < last ? panel_at(panel + 1, line)
-                           : finishing  ? panel_at(panel + 1, 0)
-                                        : panel_at(first, line + depth);
-        const bool ours = task.parts == 1 || !finishing || panel + 1 < panels.end;
-        Prefetcher prefetcher{next, prefetch && ours ? next + depth * kPanelLine : next,
-                              prefetch_lines};
-        for (int row = rows.begin; row < rows.end; row += kBlockRows) {
-          const int height = least(kBlockRows, rows.end - row);
-          multiply<type>({x[row].at(line * kLine), x.band_step, panel_at(panel, line), height,
-                          count, sums, kStrip, line > 0},
-                         prefetcher, tuning.stream);
-          if (finishing) finish<type>(step, x, out, sums, row, height, panel * kStrip);
-          if (depth < lines) sums += kBlockRows * kStrip;
-        }
-      }
+  for (int panel = panels.begin; panel < panels.end; ++panel) {
+    // After the last panel come another thread's or, for a thread on its own, the next Linear's.
+    const bool more = panel + 1 < panels.end || task.parts == 1;
+    const byte* weights = panel_at(step, panel);
+    Prefetcher prefetcher{panel_at(step, panel + 1), panel_at(step, panel + 1 + more),
+                          prefetch_lines};
+    for (int row = rows.begin; row < rows.end; row += kBlockRows) {
+      const int height = least(kBlockRows, rows.end - row);
+      multiply<type>({x[row].data, x.band_step, weights, height, lines, sums, kStrip}, prefetcher);
+      finish<type>(step, x, out, sums, row, height, panel * kStrip);
     }
   }
 }
@@ -113,15 +103,29 @@ inline int choose_row_parts(int blocks, int panels, int parts) {
   return best;
 }
 
-inline void linear(const LinearStep& step, const Task& task) {
-  const int block_count = ceil_div(task.rows, kBlockRows), panel_count = step.out.width / kStrip;
-  const int row_parts = choose_row_parts(block_count, panel_count, task.parts);
-  const int column_parts = task.parts / row_parts;
-  if (task.part >= row_parts * column_parts) return;
-  const Span blocks = share(block_count, task.part / column_parts, row_parts);
-  const Span panels = share(panel_count, task.part % column_parts, column_parts);
+struct Share {
+  Span blocks, panels;
+};
 
-  const int pieces = ceil_div(blocks.end - blocks.begin, tuning.rows / kBlockRows);
+inline Share share_of(const LinearStep& step, const Task& task) {
+  const int blocks = ceil_div(task.rows, kBlockRows), panels = step.out.width / kStrip;
+  const int row_parts = choose_row_parts(blocks, panels, task.parts);
+  const int column_parts = task.parts / row_parts;
+  // Panels seldom divide evenly. Narrowing layers give the odd ones to the other threads.
+  const int part = step.x.width > step.out.width ? task.parts - 1 - task.part : task.part;
+  if (part >= row_parts * column_parts) return {};
+  return {share(blocks, part / column_parts, row_parts),
+          share(panels, part % column_parts, column_parts)};
+}
+
+inline Bytes linear_weights(const LinearStep& step, const Task& task) {
+  const Span panels = share_of(step, task).panels;
+  return {panel_at(step, panels.begin), panel_at(step, panels.end)};
+}
+
+inline void linear(const LinearStep& step, const Task& task) {
+  const auto [blocks, panels] = share_of(step, task);
+  const int pieces = ceil_div(blocks.end - blocks.begin, kResidentBlocks);
   for (int piece = 0; piece < pieces; ++piece) {
     const auto [begin, end] = share(blocks.end - blocks.begin, piece, pieces);
     const Span rows{(blocks.begin + begin) * kBlockRows,

@@ -33,7 +33,6 @@ struct Product {
   int rows, lines;
   float* sums;       // integers for i8; tiles write whole bands of rows
   size_t sums_step;  // floats between rows
-  bool accumulate;   // onto `sums`, rather than from zero
 };
 
 template <Type type>
@@ -67,10 +66,7 @@ void multiply_vectors(const Product& p, int first, int count, Prefetcher& shared
   Prefetcher prefetcher = shared;
 
   Words low[rows], high[rows];
-  CROSSLANE_UNROLL for (int r = 0; r < rows; ++r) {
-    low[r] = p.accumulate ? load<Words>(out + r * step) : Words{};
-    high[r] = p.accumulate ? load<Words>(out + r * step + kLanes) : Words{};
-  }
+  CROSSLANE_UNROLL for (int r = 0; r < rows; ++r) low[r] = high[r] = Words{};
   for (int line = p.lines; line > 0; --line, x += kTile) {
     prefetcher.step();
     _Pragma("GCC unroll 2") for (int word = 0; word < kLine; word += 4, panel += kPanelWord) {
@@ -91,47 +87,38 @@ void multiply_vectors(const Product& p, int first, int count, Prefetcher& shared
   shared = prefetcher;
 }
 
-#if defined(__AMX_TILE__) || defined(CROSSLANE_TILE_MODEL)
+#if defined(CROSSLANE_TILES)
 // Tiles 0 to 3 are the sums, 4 and 5 the two bands of x, and 6 and 7 the halves of the panel.
-template <Type type, bool two_bands, int hint>
+//
+// Tile registers are not renamed, so a load cannot start early to hide a trip to L2. Each tile is
+// fetched into L1 two steps ahead instead. Those fetches help only when spread between multiplies.
+template <Type type, bool two_bands>
 void multiply_tiles(const Product p, Prefetcher& shared) {
   const byte *x = p.x, *panel = p.panel;
-  float *upper = p.sums, *lower = p.sums + kBand * p.sums_step;
-  const size_t stride = p.sums_step * sizeof(float);
   Prefetcher prefetcher = shared;
 
-  if (p.accumulate) {
-    tiles::load<0>(upper, stride), tiles::load<1>(upper + kLanes, stride);
-    if (two_bands) tiles::load<2>(lower, stride), tiles::load<3>(lower + kLanes, stride);
-  } else {
-    tiles::zero<0>(), tiles::zero<1>();
-    if (two_bands) tiles::zero<2>(), tiles::zero<3>();
-  }
+  tiles::zero<0>(), tiles::zero<1>();
+  if (two_bands) tiles::zero<2>(), tiles::zero<3>();
   for (int line = 0; line < p.lines; ++line, x += kTile, panel += kPanelLine) {
-    if (hint & 1)
-      tiles::stream<4>(x, kLine);
-    else
-      tiles::load<4>(x, kLine);
-    if (hint & 2)
-      tiles::stream<6>(panel, kPanelWord);
-    else
-      tiles::load<6>(panel, kPanelWord);
+    tiles::load<4>(x, kLine);
+    tiles::load<6>(panel, kPanelWord);
+    tiles::load<7>(panel + kLine, kPanelWord);
+    if (two_bands) tiles::load<5>(x + p.band_step, kLine);
+
     tiles::multiply<type, 0, 4, 6>();
-    if (hint & 2)
-      tiles::stream<7>(panel + kLine, kPanelWord);
-    else
-      tiles::load<7>(panel + kLine, kPanelWord);
+    tiles::prefetch(panel + 2 * kPanelLine);
     tiles::multiply<type, 1, 4, 7>();
+    tiles::prefetch(x + 2 * kTile);
+    if (two_bands) tiles::multiply<type, 2, 5, 6>();
+    tiles::prefetch(panel + 2 * kPanelLine + kTile);
     if (two_bands) {
-      if (hint & 1)
-        tiles::stream<5>(x + p.band_step, kLine);
-      else
-        tiles::load<5>(x + p.band_step, kLine);
-      tiles::multiply<type, 2, 5, 6>();
       tiles::multiply<type, 3, 5, 7>();
+      tiles::prefetch(x + p.band_step + 2 * kTile);
     }
     prefetcher.step();
   }
+  float *upper = p.sums, *lower = p.sums + kBand * p.sums_step;
+  const size_t stride = p.sums_step * sizeof(float);
   tiles::store<0>(upper, stride), tiles::store<1>(upper + kLanes, stride);
   if (two_bands) tiles::store<2>(lower, stride), tiles::store<3>(lower + kLanes, stride);
   shared = prefetcher;
@@ -139,20 +126,11 @@ void multiply_tiles(const Product p, Prefetcher& shared) {
 #endif
 
 template <Type type>
-CROSSLANE_INLINE void multiply(const Product& p, Prefetcher& prefetcher,
-                               [[maybe_unused]] int hint = 0) {
+CROSSLANE_INLINE void multiply(const Product& p, Prefetcher& prefetcher) {
   if constexpr (kOnTiles<type>) {
-#if defined(__AMX_TILE__) || defined(CROSSLANE_TILE_MODEL)
-    if (p.rows <= kBand)
-      multiply_tiles<type, false, 0>(p, prefetcher);
-    else if (hint == 0)
-      multiply_tiles<type, true, 0>(p, prefetcher);
-    else if (hint == 1)
-      multiply_tiles<type, true, 1>(p, prefetcher);
-    else if (hint == 2)
-      multiply_tiles<type, true, 2>(p, prefetcher);
-    else
-      multiply_tiles<type, true, 3>(p, prefetcher);
+#if defined(CROSSLANE_TILES)
+    if (p.rows > kBand) return multiply_tiles<type, true>(p, prefetcher);
+    multiply_tiles<type, false>(p, prefetcher);
 #endif
   } else {
     for (int band = 0; band < p.rows; band += kBand) {

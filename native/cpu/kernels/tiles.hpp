@@ -10,6 +10,7 @@ namespace crosslane::CROSSLANE_ISA::tiles {
 
 #if defined(__AMX_TILE__)
 
+#define CROSSLANE_TILES
 constexpr bool kPresent = true;
 
 // In assembly, because GCC 12's intrinsics do not declare the memory that they touch.
@@ -35,15 +36,16 @@ CROSSLANE_INLINE void load(const void* from, size_t stride) {
   asm volatile("tileloadd (%0,%1,1), %%tmm%c2" : : "r"(from), "r"(stride), "i"(t) : "memory");
 }
 
-// Load, with a hint that L1 need not keep the data.
-template <int t>
-CROSSLANE_INLINE void stream(const void* from, size_t stride) {
-  asm volatile("tileloaddt1 (%0,%1,1), %%tmm%c2" : : "r"(from), "r"(stride), "i"(t) : "memory");
-}
-
 template <int t>
 CROSSLANE_INLINE void store(void* to, size_t stride) {
   asm volatile("tilestored %%tmm%c2, (%0,%1,1)" : : "r"(to), "r"(stride), "i"(t) : "memory");
+}
+
+// Bring a tile's bytes into L1. In assembly, so that it stays where it is put.
+CROSSLANE_INLINE void prefetch(const byte* tile) {
+  CROSSLANE_UNROLL for (int row = 0; row < kBand; ++row) {
+    asm volatile("prefetcht0 %0" : : "m"(tile[row * kLine]));
+  }
 }
 
 template <Type type, int sum, int x, int w>
@@ -57,6 +59,7 @@ CROSSLANE_INLINE void multiply() {
 
 #elif defined(CROSSLANE_TILE_MODEL)
 
+#define CROSSLANE_TILES
 constexpr bool kPresent = true;
 
 inline thread_local bool configured;
@@ -64,6 +67,7 @@ inline thread_local Words registers[8][kBand];
 
 inline void configure() { configured = true; }
 inline void release() { configured = false; }
+inline void prefetch(const byte*) {}
 
 inline Words* rows_of(int tile) {
   if (!configured) __builtin_trap();  // as the hardware does
@@ -80,11 +84,6 @@ void load(const void* from, size_t stride) {
   for (int row = 0; row < kBand; ++row) {
     __builtin_memcpy(rows_of(t) + row, static_cast<const byte*>(from) + row * stride, kLine);
   }
-}
-
-template <int t>
-void stream(const void* from, size_t stride) {
-  load<t>(from, stride);
 }
 
 template <int t>

@@ -39,7 +39,6 @@ using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
-using Bytes = uint8_t __attribute__((vector_size(kLanes)));
 constexpr auto kEachLane = std::make_integer_sequence<int, kLanes>();
 
 // Kernels walk a row in strips of two vectors. A weight panel is one strip wide.
@@ -171,13 +170,17 @@ CROSSLANE_INLINE void store_bf16(byte* to, Strip x) {
 
 // The lowest byte of each lane's bits.
 CROSSLANE_INLINE void store_low_bytes(byte* to, Strip x) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
+#if defined(__AVX512F__)
+  store(to, _mm512_maskz_cvtepi32_epi8(0xffff, __m512i(x.low)));
+  store(to + kLanes, _mm512_maskz_cvtepi32_epi8(0xffff, __m512i(x.high)));
+#elif defined(__AVX2__)
   __m256i halves = _mm256_packus_epi32(__m256i(Words(x.low) & 255), __m256i(Words(x.high) & 255));
   halves = _mm256_permute4x64_epi64(halves, 0b11'01'10'00);
   store(to, _mm_packus_epi16(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1)));
 #else
-  store(to, __builtin_convertvector(Words(x.low), Bytes));
-  store(to + kLanes, __builtin_convertvector(Words(x.high), Bytes));
+  for (int i = 0; i < kLanes; ++i) {
+    to[i] = byte(Words(x.low)[i]), to[kLanes + i] = byte(Words(x.high)[i]);
+  }
 #endif
 }
 

@@ -1,0 +1,67 @@
+"""The few facts that we need from NVIDIA's driver, without the seconds that PyTorch's import takes.
+
+The driver numbers devices as PyTorch will, CUDA_VISIBLE_DEVICES included.
+"""
+
+import ctypes
+from dataclasses import dataclass
+
+from crosslane.errors import DeviceError
+
+_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
+_NO_DEVICE = 100
+
+
+@dataclass(frozen=True)
+class Card:
+    model: str
+    capability: tuple[int, int]
+    memory_bytes: int
+    pci_address: str
+
+
+class Driver:
+    def __init__(self) -> None:
+        try:
+            self._library = ctypes.CDLL("libcuda.so.1")
+        except OSError:
+            raise DeviceError(
+                "no NVIDIA driver is installed (libcuda.so.1 was not found)"
+            ) from None
+        self._call("cuInit", 0)
+
+    def cuda_major(self) -> int:
+        """The newest major version of CUDA that this driver runs."""
+        return self._integer("cuDriverGetVersion") // 1000
+
+    def cards(self) -> list[Card]:
+        count = self._integer("cuDeviceGetCount")
+        return [self._card(self._integer("cuDeviceGet", index)) for index in range(count)]
+
+    def _card(self, device: int) -> Card:
+        memory = ctypes.c_size_t()
+        self._call("cuDeviceTotalMem_v2", ctypes.byref(memory), device)
+        major = self._integer("cuDeviceGetAttribute", _CAPABILITY_MAJOR, device)
+        minor = self._integer("cuDeviceGetAttribute", _CAPABILITY_MINOR, device)
+        address = self._text("cuDeviceGetPCIBusId", device).lower()
+        return Card(self._text("cuDeviceGetName", device), (major, minor), memory.value, address)
+
+    def _integer(self, function: str, *arguments: int) -> int:
+        result = ctypes.c_int()
+        self._call(function, ctypes.byref(result), *arguments)
+        return result.value
+
+    def _text(self, function: str, device: int) -> str:
+        result = ctypes.create_string_buffer(256)
+        self._call(function, result, len(result), device)
+        return result.value.decode(errors="replace")
+
+    def _call(self, function: str, *arguments: object) -> None:
+        status = getattr(self._library, function)(*arguments)
+        if status == _NO_DEVICE:
+            raise DeviceError("the NVIDIA driver sees no GPU; check CUDA_VISIBLE_DEVICES")
+        if status:
+            message = ctypes.c_char_p()
+            self._library.cuGetErrorString(status, ctypes.byref(message))
+            cause = (message.value or b"unknown error").decode(errors="replace")
+            raise DeviceError(f"the NVIDIA driver failed in {function}: {cause} ({status})")

@@ -1,0 +1,26 @@
+"""Capturing launches as a CUDA graph, while other threads go on using the GPU."""
+
+from collections.abc import Sequence
+from threading import RLock
+
+import torch
+
+from crosslane.backends.cuda.kernels.launch import Launch
+
+# Held to compile, tune, capture or free. PyTorch's allocator cannot do those side by side.
+setup_lock = RLock()
+
+
+def capture(launches: Sequence[Launch]) -> torch.cuda.CUDAGraph:
+    """Capture on the current stream. `torch.cuda.graph` would first stop the whole device."""
+    for launch in launches:  # compiling, loading and cuBLAS's allocations cannot be captured
+        launch()
+    torch.cuda.current_stream().synchronize()
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin(capture_error_mode="thread_local")
+    try:
+        for launch in launches:
+            launch()
+    finally:
+        graph.capture_end()
+    return graph

@@ -1,0 +1,45 @@
+"""A kernel with its arguments, and the hand-over from one kernel to the next."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+Launch = Callable[[], object]
+
+
+@cache
+def is_hopper_or_later(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
+
+
+def multiprocessors(device: torch.device) -> int:
+    if device.type != "cuda":  # in Triton's interpreter
+        return 2
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)
+
+
+def bind(
+    kernel: Any, grid: tuple[int, ...], out: torch.Tensor, *args: Any, **options: Any
+) -> Launch:
+    """Every kernel takes its output first, and the constant EARLY."""
+    early = is_hopper_or_later(getattr(out, "base", out).device)
+    if early:
+        options["launch_pdl"] = True
+    return partial(kernel[grid], out, *args, EARLY=early, **options)
+
+
+@triton.jit
+def await_inputs(EARLY: tl.constexpr):
+    """Call before touching the arena.
+
+    From Hopper on, a kernel is launched while the one before it still runs, and waits here. That
+    hides the launch, which is most of what an op costs on a short query.
+    """
+    if EARLY:
+        gdc_wait()
+        gdc_launch_dependents()

@@ -1,0 +1,48 @@
+"""Norm: add the residual and normalize, in fp32, with each row in the registers of one warp.
+
+It is bound by memory: each input is read once, and a warp's sums need no shared memory.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from crosslane.backends.cuda.kernels.launch import Launch, await_inputs, bind
+
+_ROWS = 4
+
+
+def norm(
+    out: Tensor,
+    fp32_copy: Tensor | None,
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    bias: Tensor,
+    epsilon: float,
+) -> Launch:
+    rows, width = out.shape
+    shape = {"WIDTH": width, "ROWS": _ROWS, "BLOCK": triton.next_power_of_2(width)}
+    return bind(
+        _norm, (rows // _ROWS,), out, fp32_copy, x, residual, weight, bias, epsilon, **shape
+    )
+
+
+@triton.jit
+def _norm(
+    out, fp32_copy, x, residual, weight, bias, epsilon,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
+):  # fmt: skip
+    column = tl.arange(0, BLOCK)[None, :]
+    inside = column < WIDTH
+    index = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]) * WIDTH + column
+    gain, shift = tl.load(weight + column, inside), tl.load(bias + column, inside)
+    await_inputs(EARLY)
+    y = tl.load(x + index, inside, 0.0).to(tl.float32)
+    if residual is not None:
+        y += tl.load(residual + index, inside, 0.0).to(tl.float32)
+    y = tl.where(inside, y - tl.sum(y, 1, keep_dims=True) / WIDTH, 0.0)
+    y = y * tl.rsqrt(tl.sum(y * y, 1, keep_dims=True) / WIDTH + epsilon) * gain + shift
+    tl.store(out + index, y, inside)
+    if fp32_copy is not None:
+        tl.store(fp32_copy + index, y, inside)

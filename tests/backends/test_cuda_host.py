@@ -1,0 +1,97 @@
+"""The parts of the cuda back end that run on the host: discovery, staging, the choice cache."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from crosslane.backends import open_backend
+from crosslane.backends.cuda import discovery
+from crosslane.backends.cuda.choices import Choices
+from crosslane.backends.cuda.driver import Card
+from crosslane.backends.cuda.staging import Bucket, bucket_size, stage
+from crosslane.errors import DeviceError
+from crosslane.program import Batch
+
+
+@pytest.mark.parametrize(
+    ("capability", "torch_cuda", "problem"),
+    [
+        ((9, 0), "'13.0'", None),
+        ((7, 5), "'13.0'", "compute capability is 7.5"),
+        ((9, 0), "None", "built without CUDA"),
+        ((9, 0), "'14.1'", "update the driver"),
+        ((9, 0), None, "PyTorch is not installed"),
+    ],
+)
+def test_an_unusable_gpu_says_why(monkeypatch, tmp_path, capability, torch_cuda, problem):
+    card = Card("Test GPU", capability, 2**30, "ffff:ff:00.0")
+    driver = SimpleNamespace(cards=lambda: [card], cuda_major=lambda: 13)
+    (tmp_path / "version.py").write_text(f"debug = False\ncuda: Optional[str] = {torch_cuda}\n")
+    spec = torch_cuda and SimpleNamespace(origin=str(tmp_path / "__init__.py"))
+    monkeypatch.setattr(discovery, "Driver", lambda: driver)
+    monkeypatch.setattr(discovery, "find_spec", lambda _: spec)
+    monkeypatch.setenv("CC", "cc")
+
+    (gpu,) = discovery.find_gpus()
+    assert (gpu.name, gpu.model, gpu.memory_bytes) == ("cuda:0", "Test GPU", 2**30)
+    if problem is None:
+        assert gpu.problem is None
+        return
+    assert open_backend("auto").device == "cpu"
+    with pytest.raises(DeviceError, match=f"cuda:0 is unusable: .*{problem}"):
+        open_backend("cuda")
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.integers(1, 70000))
+def test_a_bucket_holds_its_batch_with_little_to_spare(tokens):
+    size = bucket_size(tokens)
+    assert size % 16 == 0
+    assert tokens <= size == bucket_size(size) <= max(512, 1.25 * tokens)
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.integers(1, 200) | st.integers(1, 3), min_size=1, max_size=40))
+def test_attention_tiles_cover_every_token_once(lengths):
+    batch = Batch.of([[1] * length for length in lengths])
+    bucket = Bucket(bucket_size(batch.token_count))
+    fields = bucket.fields(np.full(bucket.size, -1, np.int32))
+    stage(batch, fields, bucket.tile_rows)
+    covered = [
+        (token, begin, end)
+        for begin, end, first in fields.tiles[:, : fields.counts[2]].T
+        for token in range(first, min(first + bucket.tile_rows, end))
+    ]
+    spans = zip(batch.offsets, batch.offsets[1:], strict=False)
+    assert covered == [(token, begin, end) for begin, end in spans for token in range(begin, end)]
+
+
+def test_choices_last_and_merge_across_processes(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    one, other = Choices("H100 / 1"), Choices("H100 / 1")
+    one.set("a", "first")
+    other.set("b", "second")
+    assert [Choices("H100 / 1").get(shape) for shape in "abc"] == ["first", "second", None]
+    assert Choices("A100 / 1").get("a") is None
+
+
+@pytest.mark.parametrize(
+    "content", [b"", b'{"version": 1, "winn', b"\xff", b"[]", b'{"version":2,"winners":{"a":"b"}}']
+)
+def test_a_damaged_or_newer_cache_is_ignored(monkeypatch, tmp_path, content):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    Choices("gpu").set("a", "b")
+    (path,) = tmp_path.glob("crosslane/kernels/*")
+    path.write_bytes(content)
+    assert Choices("gpu").get("a") is None
+
+
+def test_an_unwritable_cache_still_remembers(monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    choices = Choices("gpu")
+    choices.set("a", "b")
+    assert choices.get("a") == "b"

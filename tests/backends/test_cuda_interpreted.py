@@ -1,0 +1,86 @@
+"""The cuda back end with no GPU: its kernels in Triton's interpreter, and compiled for Hopper."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+
+import torch
+
+from crosslane.backends.base import Backend, Lane
+from crosslane.backends.cuda.kernels.linear import Cublas, Operands, Tiles, candidates
+from crosslane.backends.cuda.lowering import Lowered
+from crosslane.backends.cuda.staging import Bucket, bucket_size
+from crosslane.backends.cuda.tuning import is_right
+from crosslane.program import Activation
+from tests.backends import op_table
+
+pytestmark = pytest.mark.skipif(
+    os.environ.get("TRITON_INTERPRET") != "1", reason="there is a GPU, which runs these for real"
+)
+
+
+class InterpretedLane(Lane):
+    def __init__(self, program, precision, max_tokens):
+        super().__init__(program, max_tokens, max_tokens)
+        self._lowered = Lowered(program, torch.device("cpu"), precision, self.max_tokens)
+
+    def _forward(self, batch):
+        bucket = Bucket(bucket_size(batch.token_count))
+        launches = self._lowered.launches(bucket, lambda _: Tiles(128, 128, 128, 4, 1))
+        return self._lowered.runner(bucket, lambda: [launch() for launch in launches])(batch)
+
+    def _release(self):
+        pass
+
+
+class InterpretedBackend(Backend):
+    def __init__(self, precision):
+        self.precision = precision
+
+    def compile(self, program, max_tokens=None):
+        return InterpretedLane(program, self.precision, max_tokens)
+
+
+# Not bf16, whose dot product the interpreter gets wrong.
+@pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")  # dead rows
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("case", op_table.CASES, ids=lambda case: case.name)
+def test_op_matches_the_reference(case, precision):
+    op_table.check(case, InterpretedBackend(precision), [(70, 1, 33), (3, 9)])
+
+
+def operands(rows):
+    torch.manual_seed(0)
+    out, x, weight, bias = (
+        torch.randn(shape).half() for shape in [(rows, 136), (rows, 72), (136, 72), (136,)]
+    )
+    return Operands(out, x, weight / 8, bias, Activation.GELU)
+
+
+@pytest.mark.parametrize("rows", [16, 80, 1040])
+def test_every_linear_candidate_is_right(rows):
+    o = operands(rows)
+    for candidate in [*candidates(o), Tiles(128, 128, 64, 4, 3, tma=True, persistent=True)]:
+        assert is_right(candidate.bind(o), o), candidate
+
+
+def test_a_wrong_or_partial_candidate_is_rejected():
+    o = operands(256)
+    right = Cublas().bind(o)
+    assert not is_right(lambda: (right(), o.out.mul_(1.01)), o)
+    assert not is_right(lambda: (right(), o.out[128].fill_(torch.nan)), o)
+
+
+def test_every_kernel_compiles_for_hopper():
+    environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.backends.compile_for_hopper"]
+    root = Path(__file__).parents[2]
+    done = subprocess.run(command, env=environment, cwd=root, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    on_tensor_cores = {line.split()[0] for line in done.stdout.splitlines() if "wgmma" in line}
+    assert on_tensor_cores == {"_attention", "_plain", "_tma"}
