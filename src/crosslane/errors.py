@@ -33,5 +33,5 @@ class OutputError(CrosslaneError):
     """A result cannot be written."""
 
 
-class NumericalError(CrosslaneError):
-    """A forward pass gave NaN or infinity."""
+class NumericalError(TextError):
+    """The model gave NaN or infinity for one text."""

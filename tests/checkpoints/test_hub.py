@@ -154,6 +154,15 @@ def test_offline(hub, monkeypatch):
     assert hub.requests == []
 
 
+def test_offline_warns_of_a_cache_that_may_lack_the_pooling(hub, monkeypatch, tmp_path):
+    embed(NAME)
+    for path in list((tmp_path / "cache").rglob("modules.json")):
+        path.unlink()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.warns(UserWarning, match="modules.json"):
+        embed(NAME)
+
+
 def test_no_network(hub, monkeypatch):
     def unreachable(*_, **__):
         raise ConnectionError("no route to host")

@@ -213,7 +213,7 @@ def test_pitfall_a_non_finite_weight_is_an_error(editable, target, value):
     edit_tensor(folder, "embeddings.word_embeddings.weight", (dog, 0), value)
     with target.load(folder) as model:
         for call in (model.embed, model.embed_chunks):
-            with pytest.raises(NumericalError, match="NaN or infinity"):
+            with pytest.raises(NumericalError, match="text 1 gets NaN or infinity"):
                 call(["cat", "dog"])
         assert np.isfinite(model.embed(["cat"])).all()
 

@@ -9,6 +9,7 @@ layout is public, is read directly, and the client is imported only for what the
 """
 
 import re
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -42,8 +43,16 @@ class Snapshot:
         with suppress(OSError):
             if path.is_file():
                 return path
-            if absent.exists() or constants.HF_HUB_OFFLINE:
+            if absent.exists():
                 return None
+        if constants.HF_HUB_OFFLINE:
+            if file == "modules.json":  # the one file whose absence silently changes the result
+                warnings.warn(
+                    f"the cache does not say whether {self._name} has a modules.json, so any "
+                    "pooling of its own is left out; load it once without HF_HUB_OFFLINE",
+                    stacklevel=1,
+                )
+            return None
         if file in self._files:
             return self._download(file, self._commit)
         with suppress(OSError):  # a read-only cache costs only a request on the next load

@@ -150,7 +150,7 @@ class Model:
         vectors = np.concatenate(parts)
         index, start, end = np.array(places, np.int64).reshape(-1, 3).T.copy()
         if not np.isfinite(vectors).all():
-            raise self._not_finite(index[_first_bad_row(vectors)])
+            raise self._not_finite(int(index[_first_bad_row(vectors)]))
         _add_usage(usage, tokens, 0)
         return Chunks(normalized(vectors) if normalize else vectors, index, start, end)
 
@@ -288,7 +288,7 @@ class Model:
     def _not_finite(self, index: int) -> NumericalError:
         way_out = "check its weights" if self.precision == "fp32" else "try the precision fp32"
         return NumericalError(
-            f"{self._name} gave NaN or infinity for text {index} in {self.precision}; {way_out}"
+            index, f"gets NaN or infinity from {self._name} in {self.precision}; {way_out}"
         )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from crosslane.engine import Model, Usage
-from crosslane.errors import NumericalError, TextError
+from crosslane.errors import TextError
 from crosslane.jobs.blocks import Blocks
 from crosslane.jobs.reading import Record, Source
 from crosslane.jobs.tasks import Task
@@ -37,10 +37,6 @@ def run_job(
         except TextError as error:
             _, _, place = block[error.index]
             raise origin.error(place, f"the text {error.reason}") from error
-        except NumericalError as error:
-            _, _, first = block[0]
-            where = f"{origin.name}, counting texts from 0 at {origin.unit} {first}"
-            raise NumericalError(f"{where}: {error}") from error
         tally.texts += len(texts)
         tally.empty_texts += texts.count("")
         tally.rows += len(results.values)
