@@ -1,5 +1,6 @@
 """What embed, rerank and classify share: open both ends, load the model, run, report."""
 
+import ctypes
 import os
 import signal
 import sys
@@ -15,6 +16,8 @@ from crosslane.jobs.reading import ReadOptions, Source, open_source, source_of
 from crosslane.jobs.runner import run_job
 from crosslane.jobs.tasks import Classify, EmbedChunks, Task
 from crosslane.jobs.writing import open_sink
+
+_M_MMAP_THRESHOLD = -3  # from <malloc.h>
 
 
 def choose_input(
@@ -49,8 +52,7 @@ def run(
     output: str | None,
 ) -> None:
     """The model loads last, so that a mistake in a path or a column is reported at once."""
-    # Arrow's own allocator keeps what is freed, so memory would creep up for many blocks.
-    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+    _keep_memory_level()
     path = _path(output)
     try:
         with (
@@ -66,6 +68,17 @@ def run(
         sys.exit(128 + signal.SIGPIPE)
     for line in report:
         say(line)
+
+
+def _keep_memory_level() -> None:
+    """Have large buffers go back to the system when freed, or memory creeps up over a long file.
+
+    Arrow's own allocator keeps them. So does glibc's, once it has raised its threshold for mapping
+    them, which it stops doing when one is set.
+    """
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 1 << 20)
 
 
 def _path(name: str | None) -> Path | None:
