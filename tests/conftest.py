@@ -46,6 +46,7 @@ def pytest_runtest_setup(item):
         "cpu-bf16",
         "cpu-int8",
         pytest.param("cuda-fp16", marks=pytest.mark.gpu),
+        pytest.param("cuda-bf16", marks=pytest.mark.gpu),
         pytest.param("cuda-fp32", marks=pytest.mark.gpu),
     ]
 )

@@ -9,6 +9,7 @@
 #include <optional>
 #include <stdexcept>
 
+#include "../unlocked.hpp"
 #include "isa.hpp"
 #include "lane.hpp"
 #include "pack.hpp"
@@ -57,7 +58,7 @@ void add_convert(BoundLane& lane, Rows rows, const std::vector<Slot>& out, Slot 
 void add_linear(BoundLane& lane, Rows rows, Slot out, Slot x, Floats weight, Floats bias,
                 Activation activation) {
   const float* kept_bias = lane.keep(bias);
-  nb::gil_scoped_release unlocked;
+  Unlocked unlocked;
   auto packed = pack(weight.data(), out.width, x.width, x.type, lane.kernels(), lane.weights());
   lane.add(rows, LinearStep{out, x, packed, kept_bias, activation});
 }
@@ -90,7 +91,7 @@ nb::ndarray<nb::numpy, float> run(BoundLane& lane, Tokens tokens, Ints offsets, 
   float* out = new float[rows * width];
   nb::capsule owner(out, [](void* data) noexcept { delete[] static_cast<float*>(data); });
   {
-    nb::gil_scoped_release unlocked;
+    Unlocked unlocked;
     lane.run(batch, out);
   }
   return {out, {rows, width}, owner};

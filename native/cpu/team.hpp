@@ -2,7 +2,7 @@
 //
 // A step ends when its parts are done, not when every thread has arrived. A thread takes its own
 // part first, which keeps its weights in its cache. If another part is still unclaimed a moment
-// later, it takes that too. So a thread that is asleep, or has lost its CPU, delays nobody.
+// later, it takes that too. So nobody waits for a thread that is still waking.
 #pragma once
 
 #include <algorithm>

@@ -23,6 +23,8 @@ void pin([[maybe_unused]] int cpu) {
 #if defined(__linux__)
   if (cpu >= CPU_SETSIZE) return;
   cpu_set_t set;
+  // The mask may have narrowed since the pool was made, as in a forked child.
+  if (sched_getaffinity(0, sizeof set, &set) || !CPU_ISSET(cpu, &set)) return;
   CPU_ZERO(&set);
   CPU_SET(cpu, &set);
   sched_setaffinity(0, sizeof set, &set);  // if refused, the thread just stays unpinned

@@ -10,6 +10,7 @@
 #include <numeric>
 #include <optional>
 
+#include "../unlocked.hpp"
 #include "wordpiece.hpp"
 
 namespace nb = nanobind;
@@ -81,7 +82,7 @@ Draft draft_texts(const WordPiece& wordpiece, const nb::tuple& strings, size_t r
     texts.push_back({PyUnicode_DATA(s), size_t(PyUnicode_GET_LENGTH(s)), int(PyUnicode_KIND(s))});
   }
   // Getting the GIL back can take milliseconds, which is far longer than one text takes.
-  std::optional<nb::gil_scoped_release> unlocked;
+  std::optional<Unlocked> unlocked;
   if (texts.size() > 1) unlocked.emplace();
   Draft draft;
   for (auto [data, length, width] : texts) {

@@ -48,6 +48,14 @@ def test_a_nan_weight_reaches_the_result(kernels, precision, layer):
     assert np.isnan(result).all()
 
 
+def test_a_nan_with_a_full_payload_survives_rounding(kernels):
+    program = ENCODER.program()
+    up = [op for op in program.ops if isinstance(op, Linear)][2]
+    up.bias.view(np.uint32)[5] = 0x7FFFFFFF  # the NaN that NVIDIA's GPUs write
+    result = CpuBackend("bf16", 2, kernels).compile(program).run(ENCODER.batch((9,)))
+    assert np.isnan(result).all()
+
+
 def test_int8_sums_do_not_saturate(kernels):
     builder = Builder(op_table.MAX_LENGTH)
     tables = (np.ones((rows, 64), np.float32) for rows in (op_table.VOCABULARY, 160, 2))

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -82,12 +83,8 @@ def status(thread, *fields):
     return [line.split()[1] for line in lines if line.split(":")[0] in fields]
 
 
-def test_idle_threads_sleep_and_never_wake():
-    before = thread_ids()
-    lane = CpuBackend("fp32", 7).compile(ENCODER.program())
-    lane.run(ENCODER.batch(SHAPES[0]))
-    workers = thread_ids() - before
-    assert len(workers) == 6
+def wait_until_asleep(workers):
+    """Fail unless the threads come to sleep, with no wake-up between two looks."""
 
     def snapshot():
         time.sleep(0.05)
@@ -99,6 +96,15 @@ def test_idle_threads_sleep_and_never_wake():
     )
 
 
+def test_idle_threads_sleep_and_never_wake():
+    before = thread_ids()
+    lane = CpuBackend("fp32", 7).compile(ENCODER.program())
+    lane.run(ENCODER.batch(SHAPES[0]))
+    workers = thread_ids() - before
+    assert len(workers) == 6
+    wait_until_asleep(workers)
+
+
 def in_a_fork(function):
     context = multiprocessing.get_context("fork")
     results = context.Queue()
@@ -108,16 +114,23 @@ def in_a_fork(function):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_threads_stay_within_the_affinity_mask():
-    only = {max(os.sched_getaffinity(0))}
+@pytest.mark.parametrize("confined", [False, True])
+def test_threads_are_pinned_within_the_affinity_mask(confined):
+    cpus = os.sched_getaffinity(0)
+    mask = {max(cpus)} if confined else cpus
+    lane = CpuBackend("fp32", len(cpus)).compile(ENCODER.program())
 
-    def run_confined():
-        os.sched_setaffinity(0, only)
-        lane = CpuBackend("fp32", 3).compile(ENCODER.program())
+    def run():
+        os.sched_setaffinity(0, mask)
         lane.run(ENCODER.batch((16,)))
-        return topology.default_threads(), [os.sched_getaffinity(t) for t in thread_ids()]
+        workers = thread_ids() - {os.getpid()}
+        wait_until_asleep(workers)
+        return topology.default_threads(), [os.sched_getaffinity(worker) for worker in workers]
 
-    assert in_a_fork(run_confined) == (1, [only] * 3)
+    threads, masks = in_a_fork(run)
+    assert threads <= len(mask)
+    assert len(masks) == min(len(cpus), 32) - 1
+    assert all(len(each) == 1 and each <= mask for each in masks)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
@@ -142,3 +155,19 @@ def test_callers_share_lanes_and_a_pool():
 def test_the_callers_floating_point_mode_is_left_alone():
     CpuBackend("fp32", 1).compile(ENCODER.program()).run(ENCODER.batch((4,)))
     assert (np.float32(1e-30) * np.float32(1e-10)).view(np.uint32) != 0
+
+
+EXIT_DURING_A_CALL = """
+import sys, threading, crosslane
+model, started = crosslane.load(sys.argv[1], "cpu"), threading.Event()
+def serve():
+    while True:
+        model.embed(["a cat", "a dog"])
+        started.set()
+threading.Thread(target=serve, daemon=True).start()
+started.wait()
+"""
+
+
+def test_the_process_exits_cleanly_while_a_daemon_thread_is_in_a_call(tiny):
+    subprocess.run([sys.executable, "-c", EXIT_DURING_A_CALL, tiny()], check=True)

@@ -1,5 +1,6 @@
 """The op table on a real GPU, and what the cuda back end promises beyond it."""
 
+import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -54,9 +55,34 @@ def test_lanes_are_loaded_run_and_closed_side_by_side():
     assert [check.exception() for check in checks] == [None] * 8
 
 
+def test_lanes_never_share_a_stream():
+    lanes = [open_backend("cuda").compile(CASES[0].program(), 16) for _ in range(33)]
+    assert len({lane._stream.cuda_stream for lane in lanes}) == 33
+
+
+def test_a_lane_survives_an_interrupted_capture(monkeypatch):
+    import torch
+
+    from crosslane.backends.cuda.lowering import Lowered
+
+    def interrupt():
+        if torch.cuda.is_current_stream_capturing():
+            raise KeyboardInterrupt
+
+    lane, batch = open_backend("cuda").compile(ENCODER.program()), ENCODER.batch(BULK)
+    want, launches = lane.run(batch), Lowered.launches
+    with monkeypatch.context() as patch:
+        patch.setattr(Lowered, "launches", lambda *args: [*launches(*args), interrupt])
+        with pytest.raises(KeyboardInterrupt):
+            lane.run(ENCODER.batch((9,)))
+    torch.cuda.empty_cache()
+    np.testing.assert_array_equal(lane.run(batch), want)
+
+
 def test_closing_gives_the_memory_back():
     import torch
 
+    gc.collect()
     before = torch.cuda.memory_allocated()
     lane = open_backend("cuda").compile(ENCODER.program())
     taken = torch.cuda.memory_allocated() - before

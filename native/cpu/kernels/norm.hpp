@@ -8,10 +8,10 @@ namespace crosslane::CROSSLANE_ISA {
 
 inline void norm(const NormStep& step, const Task& task) {
   const Matrix input(step.x, task.group), residual(step.residual, task.group);
-  const int padded = step.x.width;
+  const int width = step.width, padded = step.x.width;
   const bool has_residual = step.has_residual;
   const float *weight = step.weight, *bias = step.bias;
-  const float inverse_width = 1.f / step.width, padding = padded - step.width;
+  const float inverse_width = 1.f / width;
 
   for_each_row(step.out, task, [&](int row, float* y) {
     const float* x = reinterpret_cast<const float*>(input[row].data);
@@ -24,14 +24,14 @@ inline void norm(const NormStep& step, const Task& task) {
       store_strip(y + i, v);
     }
     const float mean = sum_of(sum) * inverse_width;
+    for (int i = width; i < padded; ++i) y[i] = mean;  // so that padding adds no variance
     Strip squares{};
     for (int i = 0; i < padded; i += kStrip) {
       Floats low = load(y + i) - mean, high = load(y + i + kLanes) - mean;
       squares = {squares.low + low * low, squares.high + high * high};
     }
-    const float variance =
-        (sum_of(squares.low + squares.high) - padding * mean * mean) * inverse_width;
-    const float scale = 1 / __builtin_sqrtf(__builtin_fabsf(variance) + step.epsilon);
+    const float variance = sum_of(squares.low + squares.high) * inverse_width;
+    const float scale = 1 / __builtin_sqrtf(variance + step.epsilon);
     for (int i = 0; i < padded; i += kLanes) {
       store(y + i, (load(y + i) - mean) * scale * load(weight + i) + load(bias + i));
     }

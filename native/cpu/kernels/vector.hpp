@@ -160,7 +160,7 @@ CROSSLANE_INLINE void store_bf16(byte* to, Strip x) {
   store(to, _mm512_cvtne2ps_pbh(x.high, x.low));
 #else
   auto round = [](Floats v) {  // to nearest even
-    Words bits = Words(v);
+    Words bits = v == v ? Words(v) : Words{} + 0x7fc00000;  // a NaN's payload could carry
     return __builtin_convertvector((bits + 0x7fff + (bits >> 16 & 1)) >> 16, Halves);
   };
   store(to, round(x.low));

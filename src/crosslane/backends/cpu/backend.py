@@ -56,7 +56,10 @@ class _CpuLane(Lane):
         self._native = native
 
     def _forward(self, batch: Batch) -> Floats:
-        return self._native.run(batch.tokens, batch.offsets, batch.pool_from)
+        try:
+            return self._native.run(batch.tokens, batch.offsets, batch.pool_from)
+        except RuntimeError as error:
+            raise DeviceError(f"cannot start the cpu's threads ({error}); use fewer") from error
 
     def _release(self) -> None:
         del self._native

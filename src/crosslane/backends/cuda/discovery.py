@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import sysconfig
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -66,6 +67,8 @@ def _software_problem(driver_major: int) -> str | None:
         return f"Triton is not installed; {_INSTALL}"
     if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
         return "Triton needs a C compiler, and there is none; install gcc"
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return "Triton needs Python's C headers, and there are none; install python3-dev"
     return None
 
 

@@ -1,4 +1,4 @@
-"""The few facts that we need from NVIDIA's driver, without the seconds that PyTorch's import takes.
+"""The little that we need straight from NVIDIA's driver, which takes no import of PyTorch.
 
 The driver numbers devices as PyTorch will, CUDA_VISIBLE_DEVICES included.
 """
@@ -10,6 +10,7 @@ from crosslane.errors import DeviceError
 
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
 _NO_DEVICE = 100
+_NON_BLOCKING = 1
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,19 @@ class Driver:
     def cards(self) -> list[Card]:
         count = self._integer("cuDeviceGetCount")
         return [self._card(self._integer("cuDeviceGet", index)) for index in range(count)]
+
+    def create_stream(self, index: int) -> int:
+        """A new stream in the device's primary context, which is the one that PyTorch uses."""
+        context, stream = ctypes.c_void_p(), ctypes.c_void_p()
+        device = self._integer("cuDeviceGet", index)
+        self._call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
+        self._call("cuCtxPushCurrent_v2", context)
+        try:
+            self._call("cuStreamCreate", ctypes.byref(stream), _NON_BLOCKING)
+        finally:
+            self._call("cuCtxPopCurrent_v2", ctypes.byref(context))
+        assert stream.value is not None
+        return stream.value
 
     def _card(self, device: int) -> Card:
         memory = ctypes.c_size_t()

@@ -14,6 +14,7 @@ from crosslane.backends.cuda.choices import Choices
 from crosslane.backends.cuda.graphs import capture
 from crosslane.backends.cuda.kernels.launch import Launch
 from crosslane.backends.cuda.kernels.linear import Candidate, Operands, candidates
+from crosslane.backends.cuda.streams import take_stream
 from crosslane.errors import DeviceError
 from crosslane.program import Activation
 
@@ -101,5 +102,5 @@ def _choices(device: torch.device) -> Choices:
 
 @cache
 def _tuning_stream(device: torch.device) -> torch.cuda.Stream:
-    """Not a lane's: freeing a graph frees the cuBLAS workspace of the stream that captured it."""
-    return torch.cuda.Stream(device)
+    """Not a lane's, because the graphs that are timed on it are then freed."""
+    return take_stream(device)

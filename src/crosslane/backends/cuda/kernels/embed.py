@@ -1,6 +1,6 @@
 """Embed: the sum of one row from each of three tables, a few tokens to a program.
 
-Rows past the live count are written as zeros, so that what follows computes on finite numbers.
+Rows past the live count become zeros. Later ops compute on them, but no live row reads one.
 """
 
 import triton
