@@ -162,3 +162,9 @@ def test_names_that_are_not_a_model(tiny, tmp_path):
             crosslane.load(name, "reference")
     with pytest.raises(InputError, match="no revisions"):
         crosslane.load(tiny(), "reference", revision="main")
+
+
+def test_pooling_with_no_list_of_modules(editable):
+    folder = editable()
+    (folder / "modules.json").unlink()
+    assert "has 1_Pooling but no modules.json" in refusal(folder)

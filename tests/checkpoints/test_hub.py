@@ -154,13 +154,54 @@ def test_offline(hub, monkeypatch):
     assert hub.requests == []
 
 
-def test_offline_warns_of_a_cache_that_may_lack_the_pooling(hub, monkeypatch, tmp_path):
+def go_offline_without(name, monkeypatch, cache):
     embed(NAME)
-    for path in list((tmp_path / "cache").rglob("modules.json")):
+    for path in list(cache.rglob(name)):
         path.unlink()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    with pytest.warns(UserWarning, match="modules.json"):
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "modules.json",
+        "sentence_bert_config.json",
+        "config_sentence_transformers.json",
+        "tokenizer_config.json",
+    ],
+)
+def test_offline_warns_of_a_cache_that_lacks_settings(hub, monkeypatch, tmp_path, name):
+    go_offline_without(name, monkeypatch, tmp_path / "cache")
+    with pytest.warns(UserWarning, match=f"lacks {name}") as caught:
         embed(NAME)
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "tokenizer.json"])
+def test_offline_blames_the_cache_for_a_needed_file(hub, monkeypatch, tmp_path, name):
+    go_offline_without(name, monkeypatch, tmp_path / "cache")
+    with pytest.raises(CheckpointError, match=f"{name} of {NAME} is not in the cache"):
+        embed(NAME)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("record", ["marks", "listing"])
+def test_offline_trusts_a_complete_cache(hub, tiny, monkeypatch, tmp_path, record):
+    hub.commits[OLD] = tiny("bert", "plain")
+    expected = embed(NAME)
+    if record == "listing":
+        cache = tmp_path / "cache" / "models--someone--tiny"
+        shutil.rmtree(cache / ".no_exist")
+        (cache / "trees").mkdir(exist_ok=True)
+        files = {path.name: {} for path in hub.commits[OLD].iterdir()}
+        (cache / "trees" / f"{OLD}.json").write_text(json.dumps({"files": files}))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert_close(embed(NAME), expected)
+
+
+def test_a_name_with_no_owner(hub):
+    with pytest.raises(CheckpointError, match="as owner/name"):
+        embed("tiny")
 
 
 def test_no_network(hub, monkeypatch):

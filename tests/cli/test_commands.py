@@ -79,6 +79,16 @@ def test_options_reach_the_model(cli, editable):
     assert_close(outcome.column("embedding"), expected)
 
 
+@pytest.mark.parametrize("long_text", ["truncate", "split"])
+def test_a_prefix_stands_in_for_a_prompt_that_the_model_lacks(cli, tiny, long_text):
+    command = ["embed", tiny(), "--text", "cat", "--long-text", long_text, *CPU]
+    assert "no query prompt, so nothing was added" in cli(*command, "--prompt", "query").err
+    outcome = cli(*command, "--prefix", "query: ")
+    assert "nothing was added" not in outcome.err
+    with load(tiny()) as model:
+        assert_close(outcome.column("embedding"), model.embed(["query: cat"]))
+
+
 def test_options_reach_the_reader(cli, tiny):
     Path("a.json").write_bytes('007\t"кот\n'.encode("cp1251"))
     options = ["--format", "csv", "--encoding", "cp1251", "--delimiter", "tab", "--no-quoting"]
@@ -155,6 +165,7 @@ def test_the_sample_file_is_embedded(cli, tiny):
         (["in.csv", "-o", "out.npy", "--id-column", "key"], "cannot hold the ids; use .parquet"),
         (["in.csv", "-o", "out.npy", "--long-text", "split"], "each chunk"),
         (["in.csv", "--overlap", "4"], "add --long-text split"),
+        (["in.csv", "--prompt", "query", "--prefix", "a"], "both --prompt and --prefix"),
         (["in.csv", "--text", "a"], "both 'in.csv' and --text"),
         (["--text", "a", "--id-column", "key"], "--text takes no options"),
         (["--text", "caf\udce9"], "--text is not valid UTF-8"),

@@ -285,3 +285,45 @@ def test_only_the_lane_holds_the_weights(tiny, monkeypatch):
         assert (model.dimensions, weights[0]()) == (WIDTH, None)
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("include_prompt", [True, False])
+def test_a_prefix_is_a_prompt_given_as_text(editable, include_prompt):
+    folder = editable()
+    edit_json(folder / "1_Pooling/config.json", include_prompt=include_prompt)
+    settings = folder / "config_sentence_transformers.json"
+    edit_json(settings, prompts={"query": "query: ", "other": "cat "}, default_prompt_name="other")
+    model = crosslane.load(folder, "reference")
+    assert model.prompts == {"query": "query: ", "other": "cat ", "document": ""}
+    assert_close(model.embed(TEXTS, prefix="query: "), model.embed(TEXTS, prompt="query"))
+    assert_close(model.embed(TEXTS, prefix=""), model.embed(TEXTS, prompt="document"))
+    given = model.embed_chunks([LONG], overlap=4, prefix="query: ")
+    named = model.embed_chunks([LONG], overlap=4, prompt="query")
+    assert_close(given.vectors, named.vectors)
+    assert (given.start[0], given.end[-1]) == (0, len(LONG))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"prefix": "a", "prompt": "query"}, {"prefix": 1}, {"prefix": "\ud800"}, {"prefix": LONG}],
+    ids=["both", "number", "surrogate", "long"],
+)
+def test_a_faulty_prefix(model, options):
+    for call in (model.embed, model.embed_chunks):
+        with pytest.raises(InputError, match="prefix"):
+            call(["a"], **options)
+
+
+def test_regression_is_refused_only_with_several_outputs(tiny, reranker):
+    several = crosslane.load(tiny("bert", "classifier", problem_type="regression"), "reference")
+    with pytest.raises(InputError, match="regression model with 3 outputs"):
+        several.classify(["a"])
+    one = crosslane.load(tiny("bert", "reranker", problem_type="regression"), "reference")
+    assert_close(one.rerank("cat", TEXTS), reranker.rerank("cat", TEXTS))
+
+
+def test_token_classification_is_named(editable):
+    folder = editable("bert", "plain")
+    edit_json(folder / "config.json", architectures=["BertForTokenClassification"])
+    with pytest.raises(InputError, match="token classification, which is not supported"):
+        crosslane.load(folder, "reference").classify(["a"])

@@ -111,15 +111,19 @@ def test_pitfall_an_enormous_text_is_cut_before_tokenizing(tiny, family):
     assert packed.truncated == [0]
 
 
-def test_pitfall_a_million_dots_are_cut_or_refused(tiny, family):
+def test_pitfall_a_text_with_no_word_breaks_is_cut(tiny, family):
     packer, oracle = pair_of_tokenizers(tiny(family))
-    batch = ["a", "." * 1_000_000]
-    if family == "bert":  # where each dot is a word
-        expected = oracle(["a", "." * 100], truncation=True).input_ids
-        assert rows(packer.pack_texts(batch).batch) == expected
-    else:
-        with pytest.raises(TextError, match=f"text 1 has too few word breaks.*{MAX_READ:,}"):
-            packer.pack_texts(batch)
+    expected = oracle(["a", "猫cat" * 100], truncation=True).input_ids
+    packed = packer.pack_texts(["a", "猫cat" * MAX_READ])
+    assert (rows(packed.batch), packed.truncated) == (expected, [1])
+
+
+def test_tokens_that_end_near_the_most_that_is_read_are_refused(tiny, family):
+    reader = pair_of_tokenizers(tiny(family))[0].reader
+    text = "猫cat" * MAX_READ
+    count = len(reader.ids([text[:MAX_READ]])[0])
+    with pytest.raises(TextError, match=f"text 1 has too few word breaks.*{MAX_READ:,}"):
+        reader.leading_ids(["a", text], count)
 
 
 @quick

@@ -116,3 +116,38 @@ def test_an_endless_line_is_refused(read, monkeypatch):
 def test_a_path_that_is_no_file_is_refused(tmp_path, name, cause):
     with pytest.raises(InputError, match=cause), open_source(tmp_path / name, ReadOptions()):
         pass
+
+
+@pytest.mark.parametrize(
+    "text", ["NESCAFÉ\u2019s menu", "UMEÅ\u2019s", "MALMÖ\u2019S", "SÓ…", "NESCAFÉ® Gold"]
+)
+@pytest.mark.parametrize("form", ["{}", "café\n{}", "{}\ncafé"])
+def test_windows_1252_that_is_also_valid_utf8(read, form, text):
+    content = form.format(text)
+    result = read("a.txt", content.encode("cp1252"))
+    assert result.texts == content.split("\n")
+    assert "Read as Windows-1252" in result.decisions
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["ESPAÑA", "ACCIÓN", "ADIÓ", "ВДВ", "Д", "hɒt", "/ɔ/", "MANŒUVRE", "GATVĖ", "Są", "TΔS", "Kő"],
+)
+def test_utf8_that_is_also_valid_windows_1252(read, text):
+    assert read("a.txt", text).texts == [text]
+
+
+def test_a_line_that_could_be_either_is_named_or_follows_the_file(read):
+    assert "UTF-8, though line 1 could be Windows-1252" in read("a.txt", "/ɔ/").decisions
+    assert read("a.txt", "café\nIPAɒ").texts == ["café", "IPAɒ"]
+    with pytest.raises(InputError, match="though line 2 is"):
+        read("a.txt", b"caf\xe9\n" + "ESPAÑA".encode())
+
+
+@pytest.mark.parametrize("end", ["\x1a", "\r\n\x1a"])
+@pytest.mark.parametrize(
+    ("name", "content"), [("a.txt", "é"), ("a.csv", "id,text\n1,é"), ("a.jsonl", '{"text": "é"}')]
+)
+def test_a_trailing_ctrl_z_is_ignored(read, name, content, end):
+    result = read(name, content + end)
+    assert (result.texts, result.origin.blanks) == (["é"], 0)

@@ -1,4 +1,5 @@
 import io
+from importlib.util import find_spec
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -52,3 +53,19 @@ WHOLE = parquet({"text": [f"text {i}" for i in range(100)]})
 def test_a_fault_is_named(read, content, message):
     with pytest.raises(InputError, match=f"a.parquet.*{message}"):
         read("a.parquet", content)
+
+
+@pytest.mark.skipif(bool(find_spec("pandas")), reason="with pandas, pyarrow converts nanoseconds")
+@pytest.mark.parametrize(
+    ("value", "type_", "cause"),
+    [
+        (2**63 - 1, pa.timestamp("us"), "out of the range"),
+        (2**31 - 1, pa.date32(), "out of the range"),
+        (1, pa.timestamp("ns"), "finer than a microsecond"),
+        (1, pa.duration("ns"), "finer than a microsecond"),
+    ],
+)
+def test_an_id_that_python_cannot_hold_is_named(read, value, type_, cause):
+    content = parquet({"id": pa.array([0, value], type_), "text": ["a", "b"]})
+    with pytest.raises(InputError, match=f"parquet, row 2: the id.*{cause}.*--id-column$"):
+        read("a.parquet", content, id_column="id")

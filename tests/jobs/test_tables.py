@@ -1,6 +1,7 @@
 import pytest
 
 from crosslane.errors import InputError
+from crosslane.jobs.reading import Format
 
 TEXTS = ["tea, please", 'a "b"']
 SAVED_AS = {
@@ -13,7 +14,7 @@ SAVED_AS = {
     "excel hint": 'sep=~\nid~text\n007~tea, please\n8~a "b"\n',
     "blank rows": '\nid,text\n\n007,"tea, please"\n,\n  \n8,"a ""b"""\n,\n\n',
     "title": 'Orders,\nid,text\n007,"tea, please"\n8,"a ""b"""\n',
-    "export details": 'From,shop\nOn,Monday\n,\nid,text\n007,"tea, please"\n8,"a ""b"""\n',
+    "export details": 'From,shop,\nOn,Monday,\n,,\nn,id,text\n1,007,"tea, please"\n2,8,"a ""b"""\n',
     "untidy names": ' ID ,Text\xa0\n007,"tea, please"\n8,"a ""b"""\n',
     "padded": 'id, text\n007, "tea, please"\n8, "a ""b"""\n',
     "trailing delimiter": 'id,text,\n007,"tea, please",\n8,"a ""b""",\n',
@@ -28,7 +29,7 @@ def test_a_table_reads_the_same_however_it_was_saved(read, content):
 
 
 @pytest.mark.parametrize(
-    "form", ["clean", "semicolons", "tabs", "excel hint", "title", "export details", "padded"]
+    "form", ["clean", "semicolons", "tabs", "excel hint", "bars", "blank rows", "padded"]
 )
 def test_a_table_is_recognized_without_its_suffix(read, form):
     result = read("a.txt", SAVED_AS[form])
@@ -117,3 +118,41 @@ def test_options_settle_what_is_ambiguous(read, content, options, texts):
 def test_a_fault_is_named(read, content, options, message):
     with pytest.raises(InputError, match=message):
         read("a.csv", content, **options)
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\r\n"])
+@pytest.mark.parametrize("header", ["id,type,body", ",type,body"])
+def test_a_row_under_a_blank_line_is_not_taken_for_the_header(read, header, end):
+    content = end.join([header, "1,image,A cat", "", "2,text,Hello", "3,image,Bye"])
+    with pytest.raises(InputError, match=r"--header-line \d or --header-line 1"):
+        read("a.csv", content)
+    assert read("a.csv", content, column="body").texts == ["A cat", "Hello", "Bye"]
+
+
+def test_a_guessed_header_below_the_first_line_must_be_confirmed(read):
+    lines = ["Buy milk", "Call Ann", "email, text, phone", "Thanks, Bob, bye"]
+    content = "\n".join(lines)
+    with pytest.raises(InputError, match=r"line 3: .*--format text.*--format csv"):
+        read("a", content)
+    assert read("a", content, format=Format.TEXT).texts == lines
+    assert read("a", content, format=Format.CSV).texts == ["Bob"]
+    assert read("a", content, column="text").texts == ["Bob"]
+
+
+def test_a_guessed_table_never_skips_to_a_late_header(read):
+    with pytest.raises(InputError, match=r"--format\), line 1: there is no column 'text'"):
+        read("a", "red,green\n" + "blue\n" * 20 + "email,text,phone\na,b,c\n")
+
+
+@pytest.mark.parametrize("content", ["id,review text\n1,good", "Review ID\tReview\n1\tfirst"])
+def test_a_table_with_no_text_column_is_not_read_as_text(read, content):
+    with pytest.raises(InputError, match=r"taken for .SV.*--column"):
+        read("a", content)
+
+
+@pytest.mark.parametrize("content", ["one\ntwo", "\tone cat\n\ttwo cats", "one\t1 2\ntwo"])
+def test_a_guess_of_plain_text_is_stated(read, content):
+    result = read("a", content)
+    assert result.texts == content.split("\n")
+    assert "Read as plain text" in result.decisions
+    assert read("a", content, format=Format.TEXT).decisions == ""

@@ -20,6 +20,13 @@ _ACTIVATIONS = {
     "swish": Activation.SILU,
 }
 
+# The heads that are not run, by how their architectures' names end.
+_OTHER_HEADS = {
+    "ForTokenClassification": "token classification",
+    "ForQuestionAnswering": "question answering",
+    "ForMultipleChoice": "multiple choice",
+}
+
 
 @dataclass(frozen=True)
 class Signature:
@@ -31,6 +38,8 @@ class Signature:
     width: int  # of a row of the result
     labels: tuple[str, ...]  # empty for an embedder
     multi_label: bool
+    regression: bool  # the head gives quantities, not the logits of classes
+    other_head: str | None  # what the checkpoint's head is for, if it is one that is not run
 
 
 def build_encoder(checkpoint: Checkpoint) -> tuple[Program, Signature]:
@@ -52,14 +61,26 @@ def build_encoder(checkpoint: Checkpoint) -> tuple[Program, Signature]:
     encoder = _Encoder(checkpoint, family, tokenization.max_length)
     x = encoder.body()
     out = encoder.classifier(x, len(labels)) if labels else encoder.embedder(x, modules)
-    multi_label = config.get("problem_type", "") == "multi_label_classification"
-    signature = Signature(tokenization, position_pad, out.width, labels, multi_label)
+    problem = config.get("problem_type", "")
+    others = (task for ending, task in _OTHER_HEADS.items() if _has_head(config, ending))
+    signature = Signature(
+        tokenization,
+        position_pad,
+        out.width,
+        labels,
+        multi_label=problem == "multi_label_classification",
+        regression=problem == "regression",
+        other_head=None if modules.pooling or labels else next(others, None),
+    )
     return encoder.builder.build(), signature
 
 
+def _has_head(config: Settings, ending: str) -> bool:
+    return any(str(name).endswith(ending) for name in config.get("architectures", list[object]()))
+
+
 def _labels(config: Settings) -> tuple[str, ...]:
-    classes = config.get("architectures", list[object]())
-    if not any(str(name).endswith("ForSequenceClassification") for name in classes):
+    if not _has_head(config, "ForSequenceClassification"):
         return ()
     names = config.section("id2label")
     if not names.values:

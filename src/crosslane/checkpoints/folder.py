@@ -13,19 +13,33 @@ from crosslane.errors import CheckpointError, InputError
 class Folder:
     name: str  # for messages
     find: Callable[[str], Path | None]  # a file's path on disk, if the checkpoint has that file
+    is_uncached: Callable[[str], bool] = lambda _: False  # a file that only the hub may have
 
     def require(self, file: str) -> Path:
         path = self.find(file)
         if path is None:
+            self.refuse_uncached(file)
             raise CheckpointError(
                 f"{self.name} has no {file}; download or save the whole model again"
             )
         return path
 
+    def refuse_uncached(self, *files: str) -> None:
+        """For files not found: blame the cache, unless the model is known to lack them."""
+        if file := next(filter(self.is_uncached, files), None):
+            raise CheckpointError(
+                f"{file} of {self.name} is not in the cache, and HF_HUB_OFFLINE is set; "
+                "load the model once without it"
+            )
+
     def subfolder(self, path: str) -> "Folder":
         if path == ".":
             return self
-        return Folder(f"{self.name}/{path}", lambda file: self.find(f"{path}/{file}"))
+        return Folder(
+            f"{self.name}/{path}",
+            lambda file: self.find(f"{path}/{file}"),
+            lambda file: self.is_uncached(f"{path}/{file}"),
+        )
 
 
 def open_folder(name_or_path: str | os.PathLike[str], revision: str | None) -> Folder:
@@ -41,7 +55,7 @@ def open_folder(name_or_path: str | os.PathLike[str], revision: str | None) -> F
     if os.path.isdir(root):  # noqa: PTH112
         if revision is not None:
             raise InputError(f"{name} is a folder, which has no revisions; leave revision out")
-        return Folder(name, lambda file: root / file if os.path.isfile(root / file) else None)  # noqa: PTH113
+        return _local_folder(name, root)
     if os.path.exists(root):  # noqa: PTH110
         raise CheckpointError(f"{name} is a file; give the folder that holds config.json")
     if isinstance(name_or_path, os.PathLike) or not is_hub_name(name):
@@ -49,7 +63,18 @@ def open_folder(name_or_path: str | os.PathLike[str], revision: str | None) -> F
             f"there is no folder {name}; give a model's folder, or a hub name such as "
             "sentence-transformers/all-MiniLM-L6-v2"
         )
-    return Folder(name, Snapshot(name, revision).find)
+    snapshot = Snapshot(name, revision)
+    return Folder(name, snapshot.find, snapshot.is_uncached)
+
+
+def _local_folder(name: str, root: Path) -> Folder:
+    folder = Folder(name, lambda file: root / file if os.path.isfile(root / file) else None)  # noqa: PTH113
+    if not folder.find("modules.json") and (pooling := next(root.glob("*_Pooling"), None)):
+        raise CheckpointError(
+            f"{name} has {pooling.name} but no modules.json, so its pooling would be left out; "
+            "download or save the whole model again"
+        )
+    return folder
 
 
 def inner_path(path: str, named_by: Path) -> str:

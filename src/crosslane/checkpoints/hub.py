@@ -6,8 +6,10 @@ layout is public, is read directly, and the client is imported only for what the
     models--owner--name/refs/main                 the commit that main was at
                         snapshots/COMMIT/FILE     a file of that commit
                         .no_exist/COMMIT/FILE     a file that the commit is known to lack
+                        trees/COMMIT.json         all of the commit's files, if it was ever listed
 """
 
+import json
 import re
 import warnings
 from collections.abc import Iterator
@@ -20,6 +22,14 @@ from huggingface_hub import constants
 from crosslane.errors import CheckpointError
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
+# A model may lack these, so it loads without them, but then gives other results.
+_OPTIONAL_SETTINGS = (
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    "tokenizer_config.json",
+    "added_tokens.json",
+)
 
 
 def is_hub_name(name: str) -> bool:
@@ -46,10 +56,10 @@ class Snapshot:
             if absent.exists():
                 return None
         if constants.HF_HUB_OFFLINE:
-            if file == "modules.json":  # the one file whose absence silently changes the result
+            if path.name in _OPTIONAL_SETTINGS and self.is_uncached(file):
                 warnings.warn(
-                    f"the cache does not say whether {self._name} has a modules.json, so any "
-                    "pooling of its own is left out; load it once without HF_HUB_OFFLINE",
+                    f"the cache lacks {file} of {self._name}; if the model has one, results may "
+                    "differ without it, so load the model once without HF_HUB_OFFLINE",
                     stacklevel=1,
                 )
             return None
@@ -59,6 +69,15 @@ class Snapshot:
             absent.parent.mkdir(parents=True, exist_ok=True)
             absent.touch()
         return None
+
+    def is_uncached(self, file: str) -> bool:
+        """Whether a file that was not found may yet be on the hub."""
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            if (self._cache / ".no_exist" / self._commit / file).exists():
+                return False
+            tree = (self._cache / "trees" / f"{self._commit}.json").read_bytes()
+            return file in json.loads(tree)["files"]
+        return constants.HF_HUB_OFFLINE
 
     def _cached_main(self) -> str:
         try:
@@ -112,6 +131,11 @@ class Snapshot:
         refused = isinstance(cause, errors.HfHubHTTPError) and (
             cause.response.status_code in (401, 403, 404)
         )
+        if refused and "/" not in name:
+            return (
+                f"{name} is not a folder, and the hub does not offer {file} for it; give the name "
+                "as owner/name, such as sentence-transformers/all-MiniLM-L6-v2"
+            )
         if refused or isinstance(error, errors.HFValidationError):
             return (
                 f"{name} is not a folder, and the hub does not offer {file} for it at revision "

@@ -29,6 +29,7 @@ def build_tokenizer(folder: Folder, settings: Settings, config: Settings) -> Tok
         else None
     )
     if path is None:
+        folder.refuse_uncached("tokenizer.json")
         raise CheckpointError(
             f"{folder.name} has no tokenizer.json; write one with Transformers: "
             "AutoTokenizer.from_pretrained(model).save_pretrained(folder)"

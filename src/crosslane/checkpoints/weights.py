@@ -57,6 +57,7 @@ def _find_files(folder: Folder) -> tuple[Path, list[Path]]:
         shards = Settings.read(index).section("weight_map")
         names = {inner_path(shards.require(tensor, str), index) for tensor in shards.values}
         return index, [folder.require(name) for name in sorted(names)]
+    folder.refuse_uncached("model.safetensors", "model.safetensors.index.json")
     raise CheckpointError(
         f"{folder.name} has no model.safetensors; pickled weights such as pytorch_model.bin can "
         "run code and are never read, so save the model again as safetensors"

@@ -10,7 +10,7 @@ from crosslane.backends import list_devices
 from crosslane.cli import job
 from crosslane.cli import options as o
 from crosslane.cli.devices import as_json, as_text
-from crosslane.engine import load
+from crosslane.engine import DEFAULT_OVERLAP, load
 from crosslane.errors import InputError
 from crosslane.jobs.reading import ReadOptions
 from crosslane.jobs.tasks import Classify, Embed, EmbedChunks, Rerank, Task
@@ -53,9 +53,10 @@ def embed(
     texts: o.Texts = None,
     output: o.Output = None,
     prompt: o.Prompt = None,
+    prefix: o.Prefix = None,
     dimensions: o.Dimensions = None,
     normalize: o.Normalize = None,
-    long_text: o.LongTextOrSplitOption = o.LongTextOrSplit.TRUNCATE,
+    long_text: o.LongTextOrSplitOption = "truncate",
     overlap: o.Overlap = None,
     column: o.Column = None,
     id_column: o.IdColumn = None,
@@ -70,12 +71,16 @@ def embed(
     revision: o.Revision = None,
 ) -> None:
     """Turn each text into a vector."""
+    if prefix is not None:
+        if prompt is not None:
+            raise InputError("both --prompt and --prefix were given; leave one out")
+        prefix = job.from_shell(prefix, "--prefix")
     task: Task
-    if long_text is o.LongTextOrSplit.SPLIT:
-        overlap = EmbedChunks.overlap if overlap is None else overlap
-        task = EmbedChunks(prompt, dimensions, normalize, overlap)
+    if long_text == "split":
+        overlap = DEFAULT_OVERLAP if overlap is None else overlap
+        task = EmbedChunks(prompt, prefix, dimensions, normalize, overlap)
     elif overlap is None:
-        task = Embed(prompt, dimensions, normalize, o.LongText(long_text).value)
+        task = Embed(prompt, prefix, dimensions, normalize, long_text)
     else:
         raise InputError("--overlap is for chunks; add --long-text split, or leave it out")
     reading = ReadOptions(column, id_column, format_, encoding, delimiter, header_line, quoting)
@@ -91,7 +96,7 @@ def rerank(
     texts: o.Texts = None,
     output: o.Output = None,
     raw: o.Raw = False,
-    long_text: o.LongTextOption = o.LongText.TRUNCATE,
+    long_text: o.LongTextOption = "truncate",
     column: o.Column = None,
     id_column: o.IdColumn = None,
     format_: o.InputFormat = None,
@@ -105,7 +110,7 @@ def rerank(
     revision: o.Revision = None,
 ) -> None:
     """Score how well each text answers a query. The scores stay in input order."""
-    task = Rerank(job.from_shell(query, "--query"), raw, long_text.value)
+    task = Rerank(job.from_shell(query, "--query"), raw, long_text)
     reading = ReadOptions(column, id_column, format_, encoding, delimiter, header_line, quoting)
     load_model = partial(load, model, device, precision, threads, revision=revision)
     job.run("Scored", task, load_model, job.choose_input(input_, texts, reading), output)
@@ -117,7 +122,7 @@ def classify(
     input_: o.Input = None,
     texts: o.Texts = None,
     output: o.Output = None,
-    long_text: o.LongTextOption = o.LongText.TRUNCATE,
+    long_text: o.LongTextOption = "truncate",
     column: o.Column = None,
     id_column: o.IdColumn = None,
     format_: o.InputFormat = None,
@@ -131,7 +136,7 @@ def classify(
     revision: o.Revision = None,
 ) -> None:
     """Give each text a probability for each of the model's labels."""
-    task = Classify(long_text.value)
+    task = Classify(long_text)
     reading = ReadOptions(column, id_column, format_, encoding, delimiter, header_line, quoting)
     load_model = partial(load, model, device, precision, threads, revision=revision)
     job.run("Classified", task, load_model, job.choose_input(input_, texts, reading), output)

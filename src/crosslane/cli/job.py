@@ -14,7 +14,7 @@ from crosslane.engine import Model
 from crosslane.errors import InputError
 from crosslane.jobs.reading import ReadOptions, Source, open_source, source_of
 from crosslane.jobs.runner import run_job
-from crosslane.jobs.tasks import Classify, EmbedChunks, Task
+from crosslane.jobs.tasks import Classify, Embed, EmbedChunks, Task
 from crosslane.jobs.writing import open_sink
 
 _M_MMAP_THRESHOLD = -3  # from <malloc.h>
@@ -64,6 +64,11 @@ def run(
             report = list(summary(verb, run_job(model, task, source, sink, show), source, model))
             if isinstance(task, Classify) and path and path.suffix.lower() == ".npy":
                 report.insert(0, f"The columns are {', '.join(model.labels)}.")
+            prompt = task.prompt if isinstance(task, Embed | EmbedChunks) else None
+            if prompt is not None and not model.prompts[prompt]:
+                report.insert(
+                    0, f"The model has no {prompt} prompt, so nothing was added; see --prefix."
+                )
     except BrokenPipeError:
         sys.exit(128 + signal.SIGPIPE)
     for line in report:

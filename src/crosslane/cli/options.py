@@ -1,23 +1,11 @@
 """The arguments and options of the commands. A released flag keeps its name."""
 
-from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
+from crosslane.engine import DEFAULT_OVERLAP, LongText
 from crosslane.jobs.reading import Format
-
-
-class LongText(StrEnum):
-    TRUNCATE = "truncate"
-    REFUSE = "refuse"
-
-
-class LongTextOrSplit(StrEnum):
-    TRUNCATE = "truncate"
-    REFUSE = "refuse"
-    SPLIT = "split"
-
 
 ModelName = Annotated[
     str, Argument(metavar="MODEL", help="A name on the Hugging Face Hub, or a folder.")
@@ -105,7 +93,7 @@ LongTextOption = Annotated[
     LongText, Option(help="What to do with a text beyond the model's length limit.")
 ]
 LongTextOrSplitOption = Annotated[
-    LongTextOrSplit,
+    Literal[LongText, "split"],
     Option(help="What to do with a text beyond the model's length limit. split: a row a chunk."),
 ]
 Overlap = Annotated[
@@ -114,11 +102,15 @@ Overlap = Annotated[
         metavar="TOKENS",
         min=0,
         help="What neighbouring chunks share, with --long-text split.",
-        show_default="32",
+        show_default=str(DEFAULT_OVERLAP),
     ),
 ]
 Prompt = Annotated[
     str | None, Option(metavar="NAME", help="query, document, or another of the model's prompts.")
+]
+Prefix = Annotated[
+    str | None,
+    Option(metavar="TEXT", help="Put this before each text, in place of a named prompt."),
 ]
 Dimensions = Annotated[
     int | None, Option(metavar="N", min=1, help="Keep the first N numbers of each vector.")

@@ -2,9 +2,13 @@
 
 from collections.abc import Iterable, Mapping, Set
 from numbers import Integral
+from typing import Literal, get_args
 
 from crosslane.engine.results import Usage
 from crosslane.errors import InputError, TextError
+
+LongText = Literal["truncate", "refuse"]
+_LONG_TEXT_CHOICES = get_args(LongText)
 
 
 def text_list(texts: Iterable[str], name: str = "texts") -> list[str]:
@@ -40,7 +44,7 @@ def flag(name: str, value: object) -> bool:
 
 
 def refuses_long_text(long_text: str) -> bool:
-    if long_text not in ("truncate", "refuse"):
+    if long_text not in _LONG_TEXT_CHOICES:
         raise InputError(
             f'long_text must be "truncate" or "refuse", not {long_text!r}; '
             "to split long texts, use embed_chunks"

@@ -7,6 +7,7 @@ from crosslane.errors import InputError, TextError
 
 # A text is tokenized whole to be split, which takes a few hundred bytes for each character.
 MAX_CHARACTERS = 2_000_000
+DEFAULT_OVERLAP = 32
 
 Span = tuple[int, int]
 

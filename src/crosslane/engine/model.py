@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 from threading import Lock
-from typing import Literal, Self
+from typing import Self
 
 import numpy as np
 
@@ -11,7 +12,8 @@ from crosslane.architectures import Signature, build_encoder
 from crosslane.backends import Backend, Lane, open_backend
 from crosslane.checkpoints import Modules, open_checkpoint
 from crosslane.engine import arguments
-from crosslane.engine.chunking import MAX_CHARACTERS, Chunker
+from crosslane.engine.arguments import LongText
+from crosslane.engine.chunking import DEFAULT_OVERLAP, MAX_CHARACTERS, Chunker
 from crosslane.engine.feeding import feed
 from crosslane.engine.packing import Packed, Packer
 from crosslane.engine.results import Chunks, Usage
@@ -19,8 +21,6 @@ from crosslane.engine.scores import normalized, sigmoid, softmax
 from crosslane.engine.tokenizing import CHARACTERS_PER_TOKEN
 from crosslane.errors import CrosslaneError, InputError, NumericalError, TextError
 from crosslane.program import Batch, Floats
-
-LongText = Literal["truncate", "refuse"]
 
 _USAGE_LOCK = Lock()  # threads, and models, may share one Usage
 
@@ -63,6 +63,8 @@ class Model:
             name: (text, 0 if modules.include_prompt else packer.prompt_end(text))
             for name, text in _prompts(modules).items()
         }
+        self._pools_prompt = modules.include_prompt
+        self._prefix_end = lru_cache(maxsize=8)(packer.prefix_end)
         self._closed = False
 
     @property
@@ -88,11 +90,17 @@ class Model:
         """The labels of the classification head, if the model has one."""
         return self._signature.labels
 
+    @property
+    def prompts(self) -> dict[str, str]:
+        """The text that each name for `prompt` stands for. It is empty if it adds nothing."""
+        return {name: text for name, (text, _) in self._prompts.items() if name is not None}
+
     def embed(
         self,
         texts: Iterable[str],
         *,
         prompt: str | None = None,
+        prefix: str | None = None,
         dimensions: int | None = None,
         normalize: bool | None = None,
         long_text: LongText = "truncate",
@@ -101,11 +109,12 @@ class Model:
         """Return one float32 vector for each text, as [texts, dimensions].
 
         `prompt` is a name: "query", "document", or another that the checkpoint defines.
+        `prefix` is a prompt given as its text, in place of a name.
         `dimensions` keeps the start of each vector, before any normalizing. `normalize=None`
         does as the checkpoint says.
         """
         width, normalize = self._vector_options(dimensions, normalize)
-        prefix, pool_from = self._prompt(prompt)
+        prefix, pool_from = self._prompt(prompt, prefix)
         vectors = self._answer(
             arguments.text_list(texts),
             lambda part: self._packer.pack_texts(part, prefix, pool_from),
@@ -120,15 +129,16 @@ class Model:
         self,
         texts: Iterable[str],
         *,
-        overlap: int = 32,
+        overlap: int = DEFAULT_OVERLAP,
         prompt: str | None = None,
+        prefix: str | None = None,
         dimensions: int | None = None,
         normalize: bool | None = None,
         usage: Usage | None = None,
     ) -> Chunks:
         """Embed the whole of each text, as one or more chunks that share `overlap` tokens."""
         width, normalize = self._vector_options(dimensions, normalize)
-        prefix, pool_from = self._prompt(prompt)
+        prefix, pool_from = self._prompt(prompt, prefix)
         overlap = arguments.whole_number("overlap", overlap, 0, self.max_length)
         chunker = Chunker(self._packer, prefix, overlap)
         texts = arguments.text_list(texts)
@@ -184,7 +194,7 @@ class Model:
     ) -> list[dict[str, float]]:
         """Return each text's probability for every label, in the order of `labels`."""
         labels = self.labels
-        self._require("classify", bool(labels))
+        self._require("classify", len(labels) == 1 if self._signature.regression else bool(labels))
         prefix, _ = self._prompts[None]
         logits = self._answer(
             arguments.text_list(texts),
@@ -251,10 +261,17 @@ class Model:
             raise CrosslaneError("the model is closed; load it again")
         if able:
             return
-        if not self.labels:
+        if head := self._signature.other_head:
+            kind = f"a model for {head}, which is not supported; use its encoder to embed"
+        elif not self.labels:
             kind = "an embedding model; use it to embed"
         elif len(self.labels) == 1:
             kind = "a cross-encoder with one score; use it to rerank or classify"
+        elif self._signature.regression:
+            raise InputError(
+                f"{self._name} cannot {task}: it is a regression model with {len(self.labels)} "
+                "outputs, which are not probabilities and are not supported; load another model"
+            )
         else:
             kind = f"a classifier with {len(self.labels)} labels; use it to classify"
         raise InputError(f"{self._name} cannot {task}: it is {kind}, or load another model")
@@ -268,15 +285,22 @@ class Model:
             "normalize", normalize
         )
 
-    def _prompt(self, name: str | None) -> tuple[str, int]:
+    def _prompt(self, name: str | None, prefix: str | None) -> tuple[str, int]:
         """The prompt's text, and the token that pooling starts at."""
+        if prefix is not None:
+            if name is not None:
+                raise InputError("both prompt and prefix were given; leave one out")
+            if not isinstance(prefix, str):
+                raise InputError(f"prefix must be a string, not {type(prefix).__name__}")
+            end = self._prefix_end(prefix)
+            return prefix, 0 if self._pools_prompt else end
         try:
             return self._prompts[name]
         except (KeyError, TypeError):
             names = ", ".join(filter(None, self._prompts))
             raise InputError(
                 f"{self._name} has no prompt named {name!r}; use one of {names}, "
-                "or put your own prefix before each text"
+                "or give the prompt's text as a prefix"
             ) from None
 
     def _too_long(self, index: int) -> TextError:

@@ -81,16 +81,26 @@ class Packer:
 
     def query_ids(self, query: str) -> list[int]:
         """All of a query's ids: how a pair is cut depends on its full length."""
-        if len(query) > MAX_READ:
-            raise InputError(f"the query has more than {MAX_READ:,} characters; shorten it")
-        try:
-            return self.reader.ids([query])[0]
-        except TextError as error:
-            raise InputError(f"the query {error.reason}") from None
+        return self._whole_ids(query, "query")
+
+    def prefix_end(self, prefix: str) -> int:
+        """Like `prompt_end`, for a caller's own prompt, which must leave room for a text."""
+        if len(self._whole_ids(prefix, "prefix")) >= self.room:
+            raise InputError(f"the prefix fills the model's {self.max_length} tokens; shorten it")
+        return self.prompt_end(prefix)
 
     def prompt_end(self, prompt: str) -> int:
         """The token that follows a prompt, counted as sentence-transformers counts it."""
         return len(self._template.before) + len(self.reader.ids([prompt])[0]) if prompt else 0
+
+    def _whole_ids(self, text: str, name: str) -> list[int]:
+        """All the ids of a query or a prefix, which `name` says."""
+        if len(text) > MAX_READ:
+            raise InputError(f"the {name} has more than {MAX_READ:,} characters; shorten it")
+        try:
+            return self.reader.ids([text])[0]
+        except TextError as error:
+            raise InputError(f"the {name} {error.reason}") from None
 
     def _distinct_ids(self, spans: list[str]) -> list[list[int]]:
         distinct = list(dict.fromkeys(spans))

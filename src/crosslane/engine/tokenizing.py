@@ -59,6 +59,8 @@ class Reader:
         """`start` is the text's first `window` characters. Read more if that is not enough."""
         while window < len(text) and not self._is_settled(start, count, window):
             if window == MAX_READ:
+                if _ends_far_before_the_cut(start, count):
+                    break
                 raise TextError(
                     0,
                     f"has too few word breaks in its first {MAX_READ:,} characters to be cut "
@@ -80,6 +82,12 @@ class Reader:
             return False
         span = encoding.word_to_chars(word)
         return span is not None and span[1] <= window - self._margin
+
+
+def _ends_far_before_the_cut(encoding: Encoding, count: int) -> bool:
+    """Text with no spaces, such as Chinese, can be one word, whose end barely sways its start."""
+    span = encoding.token_to_chars(count - 1) if len(encoding) >= count else None
+    return span is not None and span[1] <= MAX_READ // 2
 
 
 def _refuse_surrogates(texts: list[str]) -> None:

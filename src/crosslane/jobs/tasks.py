@@ -1,14 +1,12 @@
 """What a job asks of a model, for each block of texts."""
 
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Protocol
 
 import numpy as np
 
-from crosslane.engine import Model, Usage
+from crosslane.engine import DEFAULT_OVERLAP, LongText, Model, Usage
 from crosslane.jobs.results import Results
-
-LongText = Literal["truncate", "refuse"]
 
 
 class Task(Protocol):
@@ -18,6 +16,7 @@ class Task(Protocol):
 @dataclass(frozen=True)
 class Embed:
     prompt: str | None = None
+    prefix: str | None = None
     dimensions: int | None = None
     normalize: bool | None = None
     long_text: LongText = "truncate"
@@ -26,6 +25,7 @@ class Embed:
         vectors = model.embed(
             texts,
             prompt=self.prompt,
+            prefix=self.prefix,
             dimensions=self.dimensions,
             normalize=self.normalize,
             long_text=self.long_text,
@@ -37,15 +37,17 @@ class Embed:
 @dataclass(frozen=True)
 class EmbedChunks:
     prompt: str | None = None
+    prefix: str | None = None
     dimensions: int | None = None
     normalize: bool | None = None
-    overlap: int = 32
+    overlap: int = DEFAULT_OVERLAP
 
     def __call__(self, model: Model, texts: list[str], usage: Usage) -> Results:
         chunks = model.embed_chunks(
             texts,
             overlap=self.overlap,
             prompt=self.prompt,
+            prefix=self.prefix,
             dimensions=self.dimensions,
             normalize=self.normalize,
             usage=usage,

@@ -74,13 +74,15 @@ def source_of(texts: Sequence[str], name: str) -> Source:
 
 def _open_lines(stream: Stream, options: ReadOptions, origin: Origin) -> Source:
     lines = read_lines(stream, options.encoding, origin)
-    format_ = options.format
-    if format_ is None:
+    if options.format is None:
         head = list(islice(lines, SEARCHED_LINES))
         lines = chain(head, lines)
-        format_ = guess_format(head, options)
-        if format_ is not Format.TEXT:
-            origin.decisions.append(f"Read as {format_.upper()}; see --format.")
-            origin.name += f" (taken for {format_.upper()}; see --format)"
-    records = _READERS[format_](lines, replace(options, format=format_), origin)
+        options = guess_format(head, options, origin)
+        if options.format is Format.TEXT:
+            origin.decisions.append("Read as plain text, one text a line; see --format.")
+        else:
+            name = str(options.format).upper()
+            origin.decisions.append(f"Read as {name}; see --format.")
+            origin.name += f" (taken for {name}; see --format)"
+    records = _READERS[options.format or Format.TEXT](lines, options, origin)
     return Source(origin, records, stream.fraction_read)

@@ -30,6 +30,17 @@ _NOT_WESTERN = re.compile(
 )
 _SURELY_UTF8 = re.compile("[À-ÿ\u2010-\u2026]")  # Windows-1252 text does not form these by chance
 
+# In Windows-1252, an accented capital and a closing mark can be valid UTF-8: C9 92 is both E-acute
+# with an apostrophe, and an IPA vowel. C2 and C3 are left out: they start UTF-8's Western letters.
+_CAPITAL_AND_MARK = re.compile(
+    rb"(?<![a-z\x80-\xff])[\xc4-\xd6\xd8-\xde]"
+    rb"(?:\x92(?![A-Za-z]{2})|[\x91\x93\x94\x99\xa0\xae\xbb](?![A-Za-z])|[\x85\x96\x97])"
+)
+# Of those, the ones that as UTF-8 would put a foreign letter at the end of a word in capitals.
+_ENDS_CAPITALS = re.compile(
+    rb"(?<=[A-Z]{2})(?:[\xc6-\xcf].|[\xc4\xc5]\x92(?=s))|(?<=[A-Z])[\xd0-\xde]."
+)
+
 
 def read_lines(stream: Stream, encoding: str | None, origin: Origin) -> Iterator[str]:
     """Lines with their ends, which may be LF, CRLF or CR."""
@@ -46,6 +57,7 @@ def read_lines(stream: Stream, encoding: str | None, origin: Origin) -> Iterator
         for number, line in enumerate(iter(partial(text.readline, LONGEST), ""), 1):
             if len(line) == LONGEST:
                 raise origin.error(number, f"the line reaches {LONGEST:,} characters; split it")
+            line = line.rstrip("\x1a")  # DOS ends a file with Ctrl-Z; other lines have a line end
             if not line.isascii():
                 if encoding is None:
                     line = guess.settle(line, number)
@@ -54,7 +66,8 @@ def read_lines(stream: Stream, encoding: str | None, origin: Origin) -> Iterator
                         number, f"it is not valid {encoding}; mend it, or give the right --encoding"
                     )
                 line = line.removeprefix(_MARK)  # files joined with cat have one each
-            yield line
+            if line:
+                yield line
     except UnicodeError as error:
         raise origin.error(None, f"it is not {encoding} ({error}); check --encoding") from error
 
@@ -69,12 +82,14 @@ class _Utf8OrWindows:
 
     def settle(self, line: str, number: int) -> str:
         is_utf8 = _is_sound(line)
+        if is_utf8 and self._is_utf8 and self._decided_at:
+            return line
+        data = line.encode("utf-8", "surrogateescape")
+        is_either = is_utf8 and _CAPITAL_AND_MARK.sub(b"", data).isascii()
+        if is_either:
+            is_utf8 = not self._decided_at and not _ENDS_CAPITALS.sub(b"", data).isascii()
         if not self._decided_at:
-            self._is_utf8, self._decided_at = is_utf8, number
-            if not is_utf8:
-                self._origin.decisions.append(
-                    f"Read as Windows-1252, since line {number} is not UTF-8; see --encoding."
-                )
+            self._decide(is_utf8, is_either, number)
         if is_utf8 != self._is_utf8:
             good, bad = (number, self._decided_at) if is_utf8 else (self._decided_at, number)
             raise self._origin.error(
@@ -82,7 +97,7 @@ class _Utf8OrWindows:
             )
         if is_utf8:
             return line
-        western = line.encode("utf-8", "surrogateescape").decode("cp1252", "replace")
+        western = data.decode("cp1252", "replace")
         if _NOT_WESTERN.search(western) or _SURELY_UTF8.search(line):
             raise self._origin.error(
                 number,
@@ -90,6 +105,18 @@ class _Utf8OrWindows:
                 "or give its --encoding (such as cp1251, shift_jis or gbk)",
             )
         return western
+
+    def _decide(self, is_utf8: bool, is_either: bool, number: int) -> None:
+        self._is_utf8, self._decided_at = is_utf8, number
+        chosen, other = ("UTF-8", "Windows-1252") if is_utf8 else ("Windows-1252", "UTF-8")
+        if is_either:
+            self._origin.decisions.append(
+                f"Read as {chosen}, though line {number} could be {other}; see --encoding."
+            )
+        elif not is_utf8:
+            self._origin.decisions.append(
+                f"Read as {chosen}, since line {number} is not {other}; see --encoding."
+            )
 
 
 def _is_sound(line: str) -> bool:

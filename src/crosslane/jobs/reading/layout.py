@@ -41,12 +41,24 @@ def is_blank(cells: Sequence[str]) -> bool:
     return not any(map(str.strip, cells))
 
 
+def excel_hint(head: Sequence[str]) -> str | None:
+    """The delimiter that a first line such as `sep=;` declares."""
+    hint = _EXCEL_HINT.fullmatch(head[0]) if head else None
+    return hint[1] if hint else None
+
+
+def row_starts(head: Sequence[str]) -> list[int]:
+    """The indexes of the lines that hold more than delimiters."""
+    first = 1 if excel_hint(head) else 0
+    return [start for start in range(first, len(head)) if head[start].strip(' \t\r\n,;|"')]
+
+
 def find_layout(head: Sequence[str], options: ReadOptions, origin: Origin) -> Layout | None:
     """None if `head`, the file's first lines, holds nothing."""
-    hint = _EXCEL_HINT.fullmatch(head[0]) if head else None
-    given = options.delimiter or (hint[1] if hint else None)
+    hint = excel_hint(head)
+    given = options.delimiter or hint
     search = _Search(head, given, options, origin)
-    starts = [start for start in range(bool(hint), len(head)) if head[start].strip(' \t\r\n,;"')]
+    starts = row_starts(head)
     if options.header_line:
         if options.header_line - 1 not in starts:
             raise origin.error(options.header_line, "there is no header here; check --header-line")
@@ -74,9 +86,8 @@ class _Search:
             raise self._missing_column(starts)
         layout, width = found[0], self._filled(found[0])
         above = [self._layout(start, layout.delimiter) for start in starts if start < layout.start]
-        set_apart = layout.start - 1 not in starts
-        if not set_apart and any(self._filled(row) >= width for row in above):
-            raise self._ambiguous(above[0], layout)
+        if rivals := [row for row in above if self._reach(row) >= width]:
+            raise self._ambiguous(rivals[0], layout)
         if width == 1 and (wider := [other for other in found if self._filled(other) > 1]):
             raise self._ambiguous(layout, wider[0])
         if above:
@@ -127,6 +138,10 @@ class _Search:
 
     def _filled(self, layout: Layout) -> int:
         return sum(bool(cell.strip()) for cell in self._cells(layout))
+
+    def _reach(self, layout: Layout) -> int:
+        """A row's width without the empty cells at its end, with which Excel pads a title."""
+        return max((n for n, cell in enumerate(self._cells(layout), 1) if cell.strip()), default=0)
 
     def _missing_column(self, starts: list[int]) -> InputError:
         """Show the likeliest header: the first line, unless it is a title above a wider table."""

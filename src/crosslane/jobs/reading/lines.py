@@ -48,7 +48,7 @@ def _skip_blanks(lines: Iterator[str], origin: Origin) -> Iterator[tuple[int, st
     for number, line in enumerate(lines, 1):
         if line.isspace():
             origin.skip_blank(number)
-        elif line:  # a file that holds only a byte-order mark gives an empty one
+        else:
             yield number, line
 
 

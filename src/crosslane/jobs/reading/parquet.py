@@ -2,7 +2,7 @@
 
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import count, repeat
 from typing import IO, Any
@@ -10,6 +10,7 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from crosslane.errors import InputError
 from crosslane.jobs.reading.source import Origin, ReadOptions, Record, Source
 from crosslane.jobs.reading.stream import Stream
 
@@ -65,13 +66,40 @@ class _Rows:
                 texts = batch[self._text_name]
                 if _value_type(texts) == pa.binary():  # as older writers store strings
                     texts = texts.cast(pa.string())
-                ids = repeat(None) if self._id_name is None else batch[self._id_name].to_pylist()
+                ids = self._ids(batch)
                 yield from zip((t or "" for t in texts.to_pylist()), ids, count(self._done + 1))
                 self._done += len(batch)
+        except InputError:
+            raise
         except _FAULTS as error:
             raise self._origin.error(
                 self._done + 1,
                 f"the rows from here on cannot be read ({str(error).strip()}); export it again",
+            ) from error
+
+    def _ids(self, batch: Any) -> Iterable[Any]:
+        if self._id_name is None:
+            return repeat(None)
+        column = batch[self._id_name]
+        try:
+            return list(column.to_pylist())
+        except (OverflowError, ValueError):
+            return [self._id(value, row) for row, value in enumerate(column, self._done + 1)]
+
+    def _id(self, value: Any, row: int) -> Any:
+        try:
+            return value.as_py()
+        except (OverflowError, ValueError) as error:
+            if isinstance(error, OverflowError):
+                cause = "is out of the range of Python's dates and times"
+            elif "[ns" in str(value.type):
+                cause = "is finer than a microsecond"
+            else:
+                cause = f"cannot be read ({error})"
+            raise self._origin.error(
+                row,
+                f"the id, a {value.type}, {cause}; store the ids as strings or integers, "
+                "or choose another --id-column",
             ) from error
 
 
