@@ -1,6 +1,7 @@
 #include "lane.hpp"
 
 #include <algorithm>
+#include <climits>
 #include <cstring>
 
 #include "team.hpp"
@@ -13,10 +14,11 @@ namespace {
 constexpr int kGroupTokens = 256;
 // Under this many tokens for each thread, a team is faster.
 constexpr int kSmallestGroup = 64;
-// More threads than this only wait for each other on a short query.
-constexpr int kQueryTeam = 32;
+// A team grows beyond a query's by one thread for this many rows.
+constexpr int kRowsPerSeat = 8;
 
-constexpr size_t round_up(size_t a, size_t b) { return (a + b - 1) / b * b; }
+constexpr size_t ceil_div(size_t a, size_t b) { return (a + b - 1) / b; }
+constexpr size_t round_up(size_t a, size_t b) { return ceil_div(a, b) * b; }
 
 int count(Rows rows, const int32_t* offsets, int sequences) {
   return rows == Rows::tokens ? offsets[sequences] - offsets[0] : sequences;
@@ -45,12 +47,18 @@ void call(const Kernels& k, const PoolStep& step, const Task& task) { k.pool(ste
 
 void Lane::finish(Slot result, Rows rows, int width, size_t arena_row_bytes) {
   result_ = result, result_rows_ = rows, result_width_ = width;
-  int head_width = 0;
+  int head_width = 0, panels = INT_MAX;
   for (const Entry& entry : steps_) {
+    if (auto* linear = std::get_if<LinearStep>(&entry.step); linear && entry.rows == Rows::tokens) {
+      panels = std::min(panels, linear->out.width / kernels_.panel_width);
+    }
     if (auto* attention = std::get_if<AttentionStep>(&entry.step)) {
       head_width = std::max(head_width, attention->out.width / attention->heads);
     }
   }
+  // The fewest threads that get through the narrowest Linear as soon as all would. More would gain
+  // little on the wider ones, and slow the rest wherever two share a core.
+  query_seats_ = ceil_div(panels, ceil_div(panels, pool_->size()));
   // No matrix has more columns than a row of the arena has bytes.
   scratch_bytes_ = round_up(kernels_.scratch_bytes(max_length_, arena_row_bytes, head_width), 4096);
   arena_bytes_ = round_up(std::max(max_length_, kGroupTokens), kBand) * arena_row_bytes;
@@ -79,7 +87,7 @@ void Lane::run(const Batch& batch, float* out) {
 
 void Lane::run_as_team(const Batch& batch, float* out) {
   const Group group = group_of(batch, 0, batch.sequences, arenas_);
-  const int seats = std::min(pool_->size(), std::max<int>(kQueryTeam, group.capacity / 4));
+  const int seats = std::clamp<int>(group.capacity / kRowsPerSeat, query_seats_, pool_->size());
   Team team(seats);
   pool_->run(seats, [&](int seat) {
     kernels_.enter();

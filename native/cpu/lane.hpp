@@ -68,6 +68,8 @@ class Lane {
   Memory weights_, working_;
   std::vector<Entry> steps_;
 
+  int query_seats_ = 1;
+
   Slot result_{};
   Rows result_rows_{};
   size_t result_width_ = 0;

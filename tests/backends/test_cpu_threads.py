@@ -122,14 +122,14 @@ def test_threads_are_pinned_within_the_affinity_mask(confined):
 
     def run():
         os.sched_setaffinity(0, mask)
-        lane.run(ENCODER.batch((16,)))
+        lane.run(ENCODER.batch((64,) * len(cpus)))
         workers = thread_ids() - {os.getpid()}
         wait_until_asleep(workers)
         return topology.default_threads(), [os.sched_getaffinity(worker) for worker in workers]
 
     threads, masks = in_a_fork(run)
     assert threads <= len(mask)
-    assert len(masks) == min(len(cpus), 32) - 1
+    assert len(masks) == len(cpus) - 1
     assert all(len(each) == 1 and each <= mask for each in masks)
 
 

@@ -93,11 +93,12 @@ void linear_block(const LinearStep& step, const Task& task, Span rows, Span pane
 // Threads form a grid over rows and panels. For a query that is one row of threads, and each gets
 // the same panels every time, so that they stay in its L2.
 inline int choose_row_parts(int blocks, int panels, int parts) {
-  constexpr int kFetchCost = 4;  // of bringing in a panel or a block, in multiplies
+  // In multiplies: a block comes from another core's cache, and a panel from further away.
+  constexpr int kBlockFetch = 4, kPanelFetch = 8;
   int best = 1, best_cost = INT32_MAX;
   for (int row_parts = 1; row_parts <= least(parts, blocks); ++row_parts) {
     int height = ceil_div(blocks, row_parts), width = ceil_div(panels, parts / row_parts);
-    int cost = height * width + kFetchCost * (height + width);
+    int cost = height * width + kBlockFetch * height + kPanelFetch * width;
     if (cost < best_cost) best = row_parts, best_cost = cost;
   }
   return best;
