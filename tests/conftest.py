@@ -1,5 +1,6 @@
 """Fixtures for every test: the devices to run on, and checkpoints to run."""
 
+import os
 import shutil
 from dataclasses import dataclass
 from functools import cache
@@ -33,6 +34,13 @@ class Target:
 @cache
 def _first_device(kind):
     return next(device for device in list_devices() if device.name.startswith(kind))
+
+
+def pytest_configure():
+    # Triton reads this when it is first imported, which Transformers does too. With a GPU, the real
+    # kernels are tested instead.
+    if _first_device("cuda").problem:
+        os.environ["TRITON_INTERPRET"] = "1"
 
 
 def pytest_runtest_setup(item):
