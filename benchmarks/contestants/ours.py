@@ -4,8 +4,8 @@ import crosslane
 from benchmarks.contestants import Call, Setting
 from benchmarks.models import Checkpoint
 from benchmarks.workloads import Kind
-from crosslane.engine.scores import normalized
-from crosslane.program import Batch
+from crosslane.engine.calls import run_batch
+from crosslane.program import Batch, _rows
 
 
 class Crosslane:
@@ -20,5 +20,11 @@ class Crosslane:
 
     def _from_ids(self, texts: list[str]) -> Call:
         batch = Batch.of([encoding.ids for encoding in self._tokenizer.encode_batch_fast(texts)])
-        lane = self._model._lane  # the public surface takes only text
-        return lambda: normalized(lane.run(batch))
+        deployment = self._model._deployment  # the public surface takes only text
+
+        def call():
+            (vectors,) = run_batch(deployment, batch)
+            _rows.normalize(vectors)
+            return vectors
+
+        return call

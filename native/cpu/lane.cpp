@@ -24,17 +24,8 @@ int count(Rows rows, const int32_t* offsets, int sequences) {
   return rows == Rows::tokens ? offsets[sequences] - offsets[0] : sequences;
 }
 
-Group group_of(const Batch& batch, int begin, int end, std::byte* arena) {
-  const int first = batch.offsets[begin];
-  return {{batch.tokens[0] + first, batch.tokens[1] + first, batch.tokens[2] + first},
-          batch.offsets + begin,
-          end - begin,
-          batch.pool_from,
-          arena,
-          round_up(batch.offsets[end] - first, kBand)};
-}
-
 void call(const Kernels& k, const EmbedStep& step, const Task& task) { k.embed(step, task); }
+void call(const Kernels& k, const InputStep& step, const Task& task) { k.input(step, task); }
 void call(const Kernels& k, const NormStep& step, const Task& task) { k.norm(step, task); }
 void call(const Kernels& k, const ConvertStep& step, const Task& task) { k.convert(step, task); }
 void call(const Kernels& k, const LinearStep& step, const Task& task) { k.linear(step, task); }
@@ -58,7 +49,7 @@ void Lane::finish(Slot result, Rows rows, int width, size_t arena_row_bytes) {
   }
   // The fewest threads that get through the narrowest Linear as soon as all would. More would gain
   // little on the wider ones, and slow the rest wherever two share a core.
-  query_seats_ = ceil_div(panels, ceil_div(panels, pool_->size()));
+  if (panels != INT_MAX) query_seats_ = ceil_div(panels, ceil_div(panels, pool_->size()));
   // No matrix has more columns than a row of the arena has bytes.
   scratch_bytes_ = round_up(kernels_.scratch_bytes(max_length_, arena_row_bytes, head_width), 4096);
   arena_bytes_ = round_up(std::max(max_length_, kGroupTokens), kBand) * arena_row_bytes;
@@ -83,6 +74,19 @@ void Lane::run(const Batch& batch, float* out) {
   } else {
     run_as_team(batch, out);
   }
+}
+
+Group Lane::group_of(const Batch& batch, int begin, int end, std::byte* arena) const {
+  const int first = batch.offsets[begin];
+  const auto* input = std::get_if<InputStep>(&steps_[0].step);
+  const size_t rows_before = count(steps_[0].rows, batch.offsets, begin);
+  return {{batch.tokens[0] + first, batch.tokens[1] + first, batch.tokens[2] + first},
+          batch.offsets + begin,
+          input ? batch.input + rows_before * input->width : nullptr,
+          end - begin,
+          batch.pool_from,
+          arena,
+          round_up(batch.offsets[end] - first, kBand)};
 }
 
 void Lane::run_as_team(const Batch& batch, float* out) {

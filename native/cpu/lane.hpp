@@ -15,7 +15,8 @@
 
 namespace crosslane {
 
-using Step = std::variant<EmbedStep, NormStep, ConvertStep, LinearStep, AttentionStep, PoolStep>;
+using Step =
+    std::variant<EmbedStep, InputStep, NormStep, ConvertStep, LinearStep, AttentionStep, PoolStep>;
 
 // What a step, or the result, has a row for.
 enum class Rows { tokens, sequences };
@@ -23,6 +24,7 @@ enum class Rows { tokens, sequences };
 struct Batch {
   const int32_t* tokens[3];
   const int32_t* offsets;
+  const float* input;
   int sequences;
   int pool_from;
 };
@@ -55,6 +57,7 @@ class Lane {
     int begin, end;
   };
 
+  Group group_of(const Batch& batch, int begin, int end, std::byte* arena) const;
   void run_as_team(const Batch& batch, float* out);
   Bytes next_weights(size_t first, const Group& group, int part, int parts) const;
   void run_in_groups(const Batch& batch, float* out);

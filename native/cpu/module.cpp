@@ -3,12 +3,14 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
 #include <optional>
 #include <stdexcept>
 
+#include "../clock.hpp"
 #include "../unlocked.hpp"
 #include "isa.hpp"
 #include "lane.hpp"
@@ -45,6 +47,10 @@ void add_embed(BoundLane& lane, const std::vector<Slot>& out, Floats words, Floa
            EmbedStep{outputs(out), {lane.keep(words), lane.keep(types), lane.keep(positions)}});
 }
 
+void add_input(BoundLane& lane, Rows rows, const std::vector<Slot>& out, int width) {
+  lane.add(rows, InputStep{outputs(out), width});
+}
+
 void add_norm(BoundLane& lane, Rows rows, const std::vector<Slot>& out, Slot x,
               std::optional<Slot> residual, int width, Floats weight, Floats bias, float epsilon) {
   lane.add(rows, NormStep{outputs(out), x, residual.value_or(x), residual.has_value(), width,
@@ -78,23 +84,30 @@ void add_pool(BoundLane& lane, const std::vector<Slot>& out, Slot x, int width,
   lane.add(Rows::sequences, step);
 }
 
-nb::ndarray<nb::numpy, float> run(BoundLane& lane, Tokens tokens, Ints offsets, int pool_from) {
+// Returns the result, and when the work on it started and ended.
+std::tuple<nb::ndarray<nb::numpy, float>, double, double> run(BoundLane& lane, Tokens tokens,
+                                                              Ints offsets, int pool_from,
+                                                              std::optional<Floats> input) {
   if (tokens.shape(1) > 1 && tokens.stride(1) != 1) {
     throw std::invalid_argument("each row of a batch's tokens must be contiguous");
   }
   const int32_t* ids = tokens.data();
   const Batch batch{{ids, ids + tokens.stride(0), ids + 2 * tokens.stride(0)},
                     offsets.data(),
+                    input ? input->data() : nullptr,
                     int(offsets.size()) - 1,
                     pool_from};
   const size_t rows = lane.result_rows(batch), width = lane.result_width();
   float* out = new float[rows * width];
   nb::capsule owner(out, [](void* data) noexcept { delete[] static_cast<float*>(data); });
+  double started, ended;
   {
     Unlocked unlocked;
+    started = now();
     lane.run(batch, out);
+    ended = now();
   }
-  return {out, {rows, width}, owner};
+  return {nb::ndarray<nb::numpy, float>(out, {rows, width}, owner), started, ended};
 }
 
 }  // namespace
@@ -137,6 +150,7 @@ NB_MODULE(_native, m) {
   nb::class_<BoundLane>(m, "Lane")
       .def(nb::init<const Kernels&, std::shared_ptr<ThreadPool>, int>())
       .def("add_embed", add_embed)
+      .def("add_input", add_input)
       .def("add_norm", add_norm, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(),
            nb::arg(), nb::arg(), nb::arg())
       .def("add_convert", add_convert)
@@ -145,7 +159,7 @@ NB_MODULE(_native, m) {
            nb::arg().none(), nb::arg())
       .def("add_pool", add_pool)
       .def("finish", &BoundLane::finish)
-      .def("run", run);
+      .def("run", run, nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
 }
 
 }  // namespace crosslane

@@ -39,6 +39,11 @@ struct EmbedStep {
   const float* tables[3];  // words, types, positions
 };
 
+struct InputStep {
+  Outputs out;
+  int width;  // unpadded
+};
+
 struct NormStep {
   Outputs out;
   Slot x, residual;
@@ -86,6 +91,7 @@ struct PoolStep {
 struct Group {
   const int32_t* tokens[3];  // ids, types and positions, from the group's first token
   const int32_t* offsets;    // from the group's first sequence; offsets[0] is row 0
+  const float* input;        // from the group's first row, if the first step is an Input
   int sequences;
   int pool_from;
   std::byte* arena;
@@ -113,6 +119,7 @@ struct Kernels {
   void (*enter)();        // each thread calls these around a forward pass
   void (*leave)();
   void (*embed)(const EmbedStep&, const Task&);
+  void (*input)(const InputStep&, const Task&);
   void (*norm)(const NormStep&, const Task&);
   void (*convert)(const ConvertStep&, const Task&);
   void (*linear)(const LinearStep&, const Task&);

@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <chrono>
@@ -19,15 +20,16 @@ constexpr std::chrono::microseconds kSpinTime(300);
 std::atomic<int> forks;
 [[maybe_unused]] const int fork_hook = pthread_atfork(nullptr, nullptr, [] { ++forks; });
 
-void pin([[maybe_unused]] int cpu) {
+void stay_within([[maybe_unused]] const std::vector<int>& cpus) {
 #if defined(__linux__)
-  if (cpu >= CPU_SETSIZE) return;
-  cpu_set_t set;
-  // The mask may have narrowed since the pool was made, as in a forked child.
-  if (sched_getaffinity(0, sizeof set, &set) || !CPU_ISSET(cpu, &set)) return;
+  // The process's mask may have narrowed since the pool was made, as in a forked child.
+  cpu_set_t allowed, set;
+  if (sched_getaffinity(getpid(), sizeof allowed, &allowed)) return;
   CPU_ZERO(&set);
-  CPU_SET(cpu, &set);
-  sched_setaffinity(0, sizeof set, &set);  // if refused, the thread just stays unpinned
+  for (int cpu : cpus) {
+    if (cpu < CPU_SETSIZE && CPU_ISSET(cpu, &allowed)) CPU_SET(cpu, &set);
+  }
+  sched_setaffinity(0, sizeof set, &set);  // if empty or refused, the thread stays as it is
 #endif
 }
 
@@ -41,7 +43,7 @@ int current_cpu() {
 
 class alignas(kUnshared) Worker {
  public:
-  explicit Worker(int seat, int cpu) : thread_([=, this] { serve(seat, cpu); }) {}
+  Worker(int seat, std::vector<int> cpus) : thread_([=, this] { serve(seat, cpus); }) {}
 
   ~Worker() {
     signal(kQuit);
@@ -87,12 +89,12 @@ class alignas(kUnshared) Worker {
     }
   }
 
-  void serve(int seat, int cpu) {
+  void serve(int seat, const std::vector<int>& cpus) {
     sigset_t all;  // leave the process's signals to its own threads, and keep only faults
     sigfillset(&all);
     for (int fault : {SIGSEGV, SIGBUS, SIGILL, SIGFPE}) sigdelset(&all, fault);
     pthread_sigmask(SIG_BLOCK, &all, nullptr);
-    if (cpu >= 0) pin(cpu);
+    stay_within(cpus);
     while (true) {
       await_signal();
       State seen = kOffered;
@@ -143,13 +145,15 @@ void ThreadPool::run(int seats, const Job& job) {
   std::lock_guard turn(crew.turn);
 
   // The caller sits in for the thread that is pinned where it runs, so the two never compete.
-  const int here = std::find(cpus_.begin(), cpus_.end(), current_cpu()) - cpus_.begin();
+  const bool pinned = int(cpus_.size()) == size_;
+  const int here =
+      pinned ? std::find(cpus_.begin(), cpus_.end(), current_cpu()) - cpus_.begin() : 0;
   const int own = std::min(here, seats - 1);
 
   crew.workers.resize(size_);
   for (int seat = 0; seat < seats; ++seat) {
     if (seat == own || crew.workers[seat]) continue;
-    crew.workers[seat] = std::make_unique<Worker>(seat, cpus_.empty() ? -1 : cpus_[seat]);
+    crew.workers[seat] = std::make_unique<Worker>(seat, pinned ? std::vector{cpus_[seat]} : cpus_);
   }
   for (int seat = 0; seat < seats; ++seat) {
     if (seat != own) crew.workers[seat]->offer(job);

@@ -23,7 +23,7 @@ class ThreadPool {
  public:
   using Job = std::function<void(int seat)>;
 
-  // With `cpus`, which then names one for each thread, the threads are pinned.
+  // If `cpus` names one for each thread, they are pinned. Otherwise they stay within any it names.
   ThreadPool(int size, std::vector<int> cpus);
   ~ThreadPool();
 

@@ -2,13 +2,26 @@
 
 from typing import TYPE_CHECKING
 
-from crosslane.errors import CrosslaneError
+from crosslane.errors import CrosslaneError, DeadlineError, OverloadError
 
-__all__ = ["Chunks", "CrosslaneError", "Model", "Usage", "__version__", "load"]
+__all__ = [
+    "Chunks",
+    "CrosslaneError",
+    "DeadlineError",
+    "Model",
+    "OverloadError",
+    "Ranking",
+    "Status",
+    "Usage",
+    "__version__",
+    "configure",
+    "load",
+    "trace",
+]
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from crosslane.engine import Chunks, Model, Usage, load
+    from crosslane.engine import Chunks, Model, Ranking, Status, Usage, configure, load, trace
 else:
     # The engine brings NumPy and the tokenizers, which `crosslane --help` should not wait for.
     def __getattr__(name: str) -> object:

@@ -29,6 +29,14 @@ class TextError(InputError):
         return f"text {self.index} {self.reason}"
 
 
+class OverloadError(CrosslaneError):
+    """A model's queue is full. Nothing of the call has run, so it is safe to try again."""
+
+
+class DeadlineError(CrosslaneError, TimeoutError):
+    """A call was not answered within its timeout. What was left of its work is dropped."""
+
+
 class OutputError(CrosslaneError):
     """A result cannot be written."""
 

@@ -7,9 +7,19 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
 from crosslane.backends.cuda.kernels import launch, linear
-from crosslane.backends.cuda.lowering import Lowered
-from crosslane.backends.cuda.staging import Bucket
+from crosslane.backends.cuda.link import Port
+from crosslane.backends.cuda.lowering import Layout, Lowered, Span
+from crosslane.backends.cuda.memory import Budget
+from crosslane.backends.cuda.staging import Bucket, bucket_size
 from tests.backends.op_table import CASES
+
+
+def on_host(program, precision, max_tokens):
+    """A Program's weights and one port, in a block of host memory of just the size they ask for."""
+    layout, span = Layout(program, precision, Bucket(bucket_size(max_tokens))), Span.of(program)
+    size = layout.total_bytes + Port.device_bytes(span, layout.largest)
+    block = Budget(torch.device("cpu"), None).block(size)
+    return Lowered(program, layout, block), Port(span, layout.largest, block)
 
 
 def compile_only(kernel, grid):
@@ -43,6 +53,8 @@ if __name__ == "__main__":
     wanted = {"encoder-64": [16, 512, 2048], "attention-2x64-biased": [512], "head": [16]}
     for case in CASES:
         for tokens in wanted.get(case.name, []):
-            lowered = Lowered(case.program(), torch.device("cpu"), "fp16", tokens)
-            for compile_ in lowered.launches(Bucket(tokens), compile_candidates):
+            program, bucket = case.program(), Bucket(tokens)
+            lowered, port = on_host(program, "fp16", tokens)
+            ends = port.ends(bucket, mapped=True)
+            for compile_ in lowered.launches(Span.of(program), bucket, *ends, compile_candidates):
                 compile_()

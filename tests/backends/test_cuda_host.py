@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from crosslane.backends import open_backend
+from crosslane.backends import open_backends
 from crosslane.backends.cuda import discovery
 from crosslane.backends.cuda.choices import Choices
 from crosslane.backends.cuda.driver import Card
@@ -40,9 +40,9 @@ def test_an_unusable_gpu_says_why(monkeypatch, tmp_path, capability, torch_cuda,
     if problem is None:
         assert gpu.problem is None
         return
-    assert open_backend("auto").device == "cpu"
+    assert open_backends("auto")[0].device == "cpu"
     with pytest.raises(DeviceError, match=f"cuda:0 is unusable: .*{problem}"):
-        open_backend("cuda")
+        open_backends("cuda")
 
 
 @settings(derandomize=True, deadline=None)

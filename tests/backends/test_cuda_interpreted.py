@@ -13,11 +13,12 @@ import torch
 
 from crosslane.backends.base import Backend, Lane
 from crosslane.backends.cuda.kernels.linear import Cublas, Operands, Tiles, candidates
-from crosslane.backends.cuda.lowering import Lowered
+from crosslane.backends.cuda.lowering import Span
 from crosslane.backends.cuda.staging import Bucket, bucket_size
 from crosslane.backends.cuda.tuning import is_right
 from crosslane.program import Activation
 from tests.backends import op_table
+from tests.backends.compile_for_hopper import on_host
 
 pytestmark = pytest.mark.skipif(
     os.environ.get("TRITON_INTERPRET") != "1", reason="there is a GPU, which runs these for real"
@@ -27,12 +28,22 @@ pytestmark = pytest.mark.skipif(
 class InterpretedLane(Lane):
     def __init__(self, program, precision, max_tokens):
         super().__init__(program, max_tokens, max_tokens)
-        self._lowered = Lowered(program, torch.device("cpu"), precision, self.max_tokens)
+        self._lowered, self._port = on_host(program, precision, self.max_tokens)
+        self._span = Span.of(program)
 
-    def _forward(self, batch):
+    def _forward(self, batch, rows, port):
         bucket = Bucket(bucket_size(batch.token_count))
-        launches = self._lowered.launches(bucket, lambda _: Tiles(128, 128, 128, 4, 1))
-        return self._lowered.runner(bucket, lambda: [launch() for launch in launches])(batch)
+        ends = self._port.ends(bucket, mapped=True)
+        launches = self._lowered.launches(
+            self._span, bucket, *ends, lambda _: Tiles(128, 128, 128, 4, 1)
+        )
+
+        def execute(*_):
+            for launch in launches:
+                launch()
+            return 0, 0, 0
+
+        return self._port.runner(bucket, True, execute)(batch, rows)
 
     def _release(self):
         pass

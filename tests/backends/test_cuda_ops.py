@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from crosslane.backends import open_backend
+from crosslane.backends import open_backends
 from crosslane.program import Activation, Linear
 from tests.backends import op_table
 from tests.backends.op_table import CASES, SHAPES
@@ -20,7 +20,7 @@ BULK = (160, 131, 7, 64) * 7
 @pytest.mark.parametrize("precision", ["fp16", "bf16", "fp32"])
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_op_matches_the_reference(case, precision):
-    op_table.check(case, open_backend("cuda", precision), [BULK, *SHAPES, (1,) * 600])
+    op_table.check(case, open_backends("cuda", precision)[0], [BULK, *SHAPES, (1,) * 600])
 
 
 @pytest.mark.parametrize("rows", [16, 512, 2560])
@@ -43,21 +43,22 @@ def test_every_linear_candidate_is_right(rows, precision):
 def test_a_nan_weight_reaches_the_result():
     program = ENCODER.program()
     next(op for op in program.ops if isinstance(op, Linear)).weight[5, 5] = np.nan
-    assert np.isnan(open_backend("cuda").compile(program).run(ENCODER.batch((9, 20)))).all()
+    assert np.isnan(open_backends("cuda")[0].compile(program).run(ENCODER.batch((9, 20)))).all()
 
 
 def test_lanes_are_loaded_run_and_closed_side_by_side():
     shapes = [BULK, *SHAPES] * 5
     with ThreadPoolExecutor(4) as threads:
         checks = [
-            threads.submit(op_table.check, ENCODER, open_backend("cuda"), shapes) for _ in range(8)
+            threads.submit(op_table.check, ENCODER, open_backends("cuda")[0], shapes)
+            for _ in range(8)
         ]
     assert [check.exception() for check in checks] == [None] * 8
 
 
 def test_lanes_never_share_a_stream():
-    lanes = [open_backend("cuda").compile(CASES[0].program(), 16) for _ in range(33)]
-    assert len({lane._stream.cuda_stream for lane in lanes}) == 33
+    lanes = [open_backends("cuda")[0].compile(CASES[0].program(), 16) for _ in range(33)]
+    assert len({lane.core.stream.cuda_stream for lane in lanes}) == 33
 
 
 def test_a_lane_survives_an_interrupted_capture(monkeypatch):
@@ -69,7 +70,7 @@ def test_a_lane_survives_an_interrupted_capture(monkeypatch):
         if torch.cuda.is_current_stream_capturing():
             raise KeyboardInterrupt
 
-    lane, batch = open_backend("cuda").compile(ENCODER.program()), ENCODER.batch(BULK)
+    lane, batch = open_backends("cuda")[0].compile(ENCODER.program()), ENCODER.batch(BULK)
     want, launches = lane.run(batch), Lowered.launches
     with monkeypatch.context() as patch:
         patch.setattr(Lowered, "launches", lambda *args: [*launches(*args), interrupt])
@@ -84,7 +85,7 @@ def test_closing_gives_the_memory_back():
 
     gc.collect()
     before = torch.cuda.memory_allocated()
-    lane = open_backend("cuda").compile(ENCODER.program())
+    lane = open_backends("cuda")[0].compile(ENCODER.program())
     taken = torch.cuda.memory_allocated() - before
     lane.close()
     assert torch.cuda.memory_allocated() <= before < before + taken

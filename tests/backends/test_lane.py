@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from crosslane.backends import open_backend
+from crosslane.backends import open_backends
 from crosslane.errors import CrosslaneError, DeviceError, InputError
 from crosslane.program import Batch
 from tests.backends.op_table import CASES, MAX_LENGTH
@@ -11,7 +11,7 @@ from tests.backends.op_table import CASES, MAX_LENGTH
 
 @pytest.fixture(params=["reference", "cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def lane(request):
-    lane = open_backend(request.param).compile(CASES[0].program(), 200)
+    lane = open_backends(request.param)[0].compile(CASES[0].program(), 200)
     yield lane
     lane.close()
 
@@ -62,8 +62,8 @@ def test_a_result_outlives_the_next_batch_and_the_lane(lane):
 )
 def test_a_bad_choice_is_named(options, error, message):
     with pytest.raises(error, match=message):
-        open_backend(**options)
+        open_backends(**options)
 
 
 def test_auto_takes_a_device_that_has_the_precision():
-    assert open_backend("auto", "int8").device == "cpu"
+    assert open_backends("auto", "int8")[0].device == "cpu"

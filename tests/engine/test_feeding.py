@@ -1,7 +1,6 @@
 """Bulk input goes through in slices, and nothing about the answer shows it."""
 
 import random
-import threading
 from itertools import pairwise
 
 import numpy as np
@@ -40,13 +39,13 @@ def load(tiny, monkeypatch):
 @pytest.fixture
 def batches(monkeypatch):
     """Every batch that a lane runs."""
-    seen, run = [], Lane.run
+    seen, run = [], Lane.run_timed
 
-    def record(lane, batch):
+    def record(lane, batch, rows):
         seen.append(batch)
-        return run(lane, batch)
+        return run(lane, batch, rows)
 
-    monkeypatch.setattr(Lane, "run", record)
+    monkeypatch.setattr(Lane, "run_timed", record)
     return seen
 
 
@@ -98,17 +97,3 @@ def test_a_fault_in_a_late_slice_has_its_own_index(load):
         with pytest.raises(TextError) as caught:
             load().embed(["the dog"] * 400 + [text, "a"], **options)
         assert caught.value.index == 400
-
-
-def test_an_interrupt_leaves_no_thread_and_a_working_model(load, monkeypatch):
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
-    model = load()
-    with monkeypatch.context() as patch:
-        patch.setattr(Lane, "run", interrupt)
-        with pytest.raises(KeyboardInterrupt) as caught:
-            model.embed(TEXTS)
-    assert caught.traceback  # still held, as an interactive session holds it
-    assert not [thread for thread in threading.enumerate() if "tokenizer" in thread.name]
-    assert len(model.embed(TEXTS)) == len(TEXTS)

@@ -2,6 +2,7 @@
 #include "attention.hpp"
 #include "convert.hpp"
 #include "embed.hpp"
+#include "input.hpp"
 #include "linear.hpp"
 #include "norm.hpp"
 #include "pool.hpp"
@@ -21,6 +22,7 @@ const Kernels kernels{
     .enter = [] { flush_subnormals(), tiles::configure(); },
     .leave = [] { tiles::release(), restore_subnormals(); },
     .embed = embed,
+    .input = input,
     .norm = norm,
     .convert = convert,
     .linear = linear,

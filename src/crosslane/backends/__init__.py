@@ -4,11 +4,12 @@ import re
 
 from crosslane.backends import reference
 from crosslane.backends.base import Backend, Device, Lane
+from crosslane.backends.cpu import topology
 from crosslane.backends.cpu.discovery import find_cpu
 from crosslane.backends.cuda.discovery import find_gpus
 from crosslane.errors import DeviceError, InputError
 
-__all__ = ["Backend", "Device", "Lane", "list_devices", "open_backend"]
+__all__ = ["Backend", "Device", "Lane", "list_devices", "open_backends"]
 
 
 def list_devices() -> list[Device]:
@@ -16,42 +17,61 @@ def list_devices() -> list[Device]:
     return [find_cpu(), *find_gpus(), reference.DEVICE]
 
 
-def open_backend(
-    device: str = "auto", precision: str = "auto", threads: int | None = None
-) -> Backend:
-    """`auto` is the first usable GPU that has the precision, or else the CPU."""
+def open_backends(
+    device: str = "auto",
+    precision: str = "auto",
+    threads: int | None = None,
+    gpu_memory: int | None = None,
+) -> list[Backend]:
+    """Open `auto`, a name, or names with commas between. The CPU, if it is there, comes last.
+
+    `auto` is every usable GPU that has the precision, and the CPU. Beside another device, the CPU
+    stands in with its own best precision for one that it lacks.
+    """
     if threads is not None and (type(threads) is not int or threads < 1):
         raise InputError(f"threads must be a whole number from 1, not {threads!r}")
     if device == "auto":
-        device = _best_device(precision)
-    if device == "cpu":
+        usable = (gpu for gpu in find_gpus() if gpu.problem is None)
+        chosen = [*(gpu for gpu in usable if precision in ("auto", *gpu.precisions)), find_cpu()]
+    else:
+        names = device.split(",") if isinstance(device, str) else [device]
+        named = {found.name: found for found in map(_find, names)}
+        chosen = sorted(named.values(), key=lambda found: found.name == "cpu")
+    others = [found for found in chosen if found.name != "cpu"]
+    backends = [_open(other, other.choose_precision(precision), gpu_memory) for other in others]
+    if len(others) < len(chosen):
         from crosslane.backends.cpu.backend import CpuBackend
 
-        return CpuBackend(precision, threads)
-    if device == "reference":
-        return reference.ReferenceBackend(precision)
-    if isinstance(device, str) and (match := re.fullmatch(r"cuda(?::([0-9]{1,4}))?", device)):
-        return _open_gpu(int(match[1] or 0), precision)
-    raise DeviceError(f"unknown device {device!r}; use auto, cpu, cuda, cuda:N or reference")
+        if others and precision not in chosen[-1].precisions:
+            precision = "auto"
+        near = topology.cpus_near({node for other in others for node in other.numa_nodes})
+        backends.append(CpuBackend(precision, threads, cpus=near))
+    return backends
 
 
-def _best_device(precision: str) -> str:
-    for gpu in find_gpus():
-        if gpu.problem is None and precision in ("auto", *gpu.precisions):
-            return gpu.name
-    return "cpu"
-
-
-def _open_gpu(index: int, precision: str) -> Backend:
-    gpus = find_gpus()
-    name = f"cuda:{index}"
+def _find(name: object) -> Device:
+    name = name.strip() if isinstance(name, str) else name
+    if name == "cpu":
+        return find_cpu()
+    if name == "reference":
+        return reference.DEVICE
+    if not (isinstance(name, str) and (match := re.fullmatch(r"cuda(?::([0-9]{1,4}))?", name))):
+        raise DeviceError(
+            f"unknown device {name!r}; use auto, or one or more of cpu, cuda, cuda:N and "
+            "reference, with commas between"
+        )
+    gpus, name = find_gpus(), f"cuda:{int(match[1] or 0)}"
     gpu = next((gpu for gpu in gpus if gpu.name in (name, "cuda")), None)
     if gpu is None:
         raise DeviceError(f"there is no {name}; this machine has {', '.join(g.name for g in gpus)}")
     if gpu.problem is not None:
         raise DeviceError(f"{name} is unusable: {gpu.problem}")
-    precision = gpu.choose_precision(precision)
+    return gpu
 
+
+def _open(device: Device, precision: str, gpu_memory: int | None) -> Backend:
+    if device is reference.DEVICE:
+        return reference.ReferenceBackend(precision)
     from crosslane.backends.cuda.backend import CudaBackend  # imports PyTorch
 
-    return CudaBackend(index, precision)
+    return CudaBackend(device, precision, gpu_memory)

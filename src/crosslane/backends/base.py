@@ -1,13 +1,20 @@
 """The seam between the engine and a device."""
 
+import time
 from abc import ABC, abstractmethod
+from collections.abc import Hashable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from threading import Lock
 
 import numpy as np
 
 from crosslane.errors import CrosslaneError, DeviceError, InputError
-from crosslane.program import Batch, Floats, Program
+from crosslane.program import Batch, Floats, Program, Rows, Timing
+from crosslane.program._rows import first_outside, survey
+
+# A lane's output, and when its batch was launched, started and ended: see Timing.
+Worked = tuple[Floats, float, float, float]
 
 
 @dataclass(frozen=True)
@@ -33,59 +40,84 @@ class Device:
 
 
 class Lane(ABC):
-    """A Program compiled for one device, with its own arena. It runs one batch at a time."""
+    """A Program compiled for one device, with its own arena.
 
-    def __init__(self, program: Program, max_tokens: int, max_sequences: int) -> None:
+    It holds one batch for each of its ports. They compute in turn, but one can be on its way in
+    or out while another computes.
+    """
+
+    def __init__(
+        self, program: Program, max_tokens: int, max_sequences: int, ports: int = 1
+    ) -> None:
         self.max_tokens = max(max_tokens, program.max_length)
         self.max_sequences = max_sequences
-        self._max_length = program.max_length
-        self._table_sizes = program.table_sizes
-        self._lock = Lock()
+        self.max_length = program.max_length
+        self.table_sizes = program.table_sizes
+        self._input = program.input
+        self._locks = [Lock() for _ in range(ports)]
         self._closed = False
 
-    def run(self, batch: Batch) -> Floats:
-        """Return the Program's output as a new array. Any thread may call this."""
-        self._check(batch)
-        with self._lock:
-            if self._closed:
-                raise CrosslaneError("the model is closed; load it again")
-            return self._forward(batch)
+    @staticmethod
+    def padded(tokens: int) -> int:
+        """The rows that a batch of this many tokens is charged for."""
+        return tokens
 
-    def close(self) -> None:
-        """Wait for the batch in flight, then free the weights and the arena."""
-        with self._lock:
-            if not self._closed:
-                self._closed = True
-                self._release()
+    def run(self, batch: Batch, rows: Floats | None = None) -> Floats:
+        """Return the Program's output as a new array. `rows` is its Input, if it has one."""
+        return self.run_timed(batch, rows)[0]
 
-    @abstractmethod
-    def _forward(self, batch: Batch) -> Floats: ...
-
-    @abstractmethod
-    def _release(self) -> None: ...
-
-    def _check(self, batch: Batch) -> None:
-        """Kernels index memory with what a batch holds, so all of it is checked here."""
+    def run_timed(self, batch: Batch, rows: Floats | None = None) -> tuple[Floats, Timing]:
+        """Any thread may call this."""
+        called = time.monotonic()
         tokens, sequences = batch.token_count, batch.sequence_count
         if not (0 < tokens <= self.max_tokens and 0 < sequences <= self.max_sequences):
             raise InputError(
                 f"a batch holds 1 to {self.max_tokens} tokens in 1 to {self.max_sequences} "
                 f"sequences, not {tokens} in {sequences}"
             )
-        if batch.offsets[0] != 0 or batch.offsets[-1] != tokens or batch.pool_from < 0:
+        self.check(batch)
+        if self._input is not None:
+            shape = tokens if self._input.rows is Rows.TOKENS else sequences, self._input.width
+            if rows is None or rows.shape != shape or rows.dtype != np.float32:
+                raise InputError(f"this part of the model starts from float32 rows of {shape}")
+        port = len(self._locks) - 1 if self._locks[0].locked() else 0
+        with self._locks[port]:
+            if self._closed:
+                raise CrosslaneError("the model is closed; load it again")
+            out, launched, started, ended = self._forward(batch, rows, port)
+        return out, Timing(called, launched, started, ended, time.monotonic())
+
+    def check(self, batch: Batch) -> None:
+        """Kernels index memory with what a batch holds, so all of it is checked here."""
+        first, last, shortest, longest = survey(batch.offsets)
+        if first != 0 or last != batch.token_count or batch.pool_from < 0:
             raise InputError("a batch's offsets must span its tokens")
-        lengths = batch.lengths.tolist()
-        if min(lengths) < 1 or max(lengths) > self._max_length:
-            raise InputError(f"a sequence holds 1 to {self._max_length} tokens")
-        # Seen as unsigned, a negative index is a huge one.
-        largest = np.maximum.reduce(batch.tokens.view(np.uint32), axis=1).tolist()
-        for row, kind in enumerate(("token id", "token type", "position")):
-            if largest[row] >= self._table_sizes[row]:
-                found = np.uint32(largest[row]).astype(np.int32)
-                raise InputError(
-                    f"{kind} {found} is outside the model's 0 to {self._table_sizes[row] - 1}; "
-                    "was it made by another model's tokenizer?"
-                )
+        if shortest < 1 or longest > self.max_length:
+            raise InputError(f"a sequence holds 1 to {self.max_length} tokens")
+        if self.table_sizes and (outside := first_outside(batch.tokens, self.table_sizes)):
+            row, found = outside
+            raise InputError(
+                f"{('token id', 'token type', 'position')[row]} {found} is outside the model's 0 "
+                f"to {self.table_sizes[row] - 1}; was it made by another model's tokenizer?"
+            )
+
+    def warm(self) -> None:  # noqa: B027
+        """Do now whatever would make the first batch of some size wait, or take memory."""
+
+    def close(self) -> None:
+        """Wait for the batches in flight, then free the weights and the arena."""
+        with ExitStack() as held:
+            for lock in self._locks:
+                held.enter_context(lock)
+            if not self._closed:
+                self._closed = True
+                self._release()
+
+    @abstractmethod
+    def _forward(self, batch: Batch, rows: Floats | None, port: int) -> Worked: ...
+
+    @abstractmethod
+    def _release(self) -> None: ...
 
 
 class Backend(ABC):
@@ -93,7 +125,15 @@ class Backend(ABC):
 
     device: str
     precision: str
+    hardware: str  # all that its speed depends on, beside the precision
+    station: Hashable  # back ends with the same one take turns on the same units
+    ports: int = 1  # of each of its lanes
+    cpus: tuple[int, ...] = ()  # where its host threads belong, if that matters
 
     @abstractmethod
     def compile(self, program: Program, max_tokens: int | None = None) -> Lane:
         """Pack the weights and fix the memory. `max_tokens` overrides the device's batch size."""
+
+    def compile_part(self, part: Program, whole: Lane, max_tokens: int) -> Lane:
+        """Compile one side of a cut of the Program that `whole` runs. Close it before `whole`."""
+        return self.compile(part, max_tokens)

@@ -1,18 +1,20 @@
 """The reference back end: each op in plain NumPy. It is the specification of the others."""
 
 import math
+import time
 from collections.abc import Callable
 from itertools import pairwise
 
 import numpy as np
 
-from crosslane.backends.base import Backend, Device, Lane
+from crosslane.backends.base import Backend, Device, Lane, Worked
 from crosslane.program import (
     Activation,
     Attention,
     Batch,
     Embed,
     Floats,
+    Input,
     Linear,
     Norm,
     Op,
@@ -27,7 +29,7 @@ DEVICE = Device("reference", "NumPy, for checking results", "none", ("fp32",))
 
 class ReferenceBackend(Backend):
     def __init__(self, precision: str = "auto") -> None:
-        self.device = DEVICE.name
+        self.device = self.station = self.hardware = DEVICE.name
         self.precision = DEVICE.choose_precision(precision)
 
     def compile(self, program: Program, max_tokens: int | None = None) -> Lane:
@@ -39,22 +41,25 @@ class _ReferenceLane(Lane):
         super().__init__(program, max_tokens, max_sequences=max_tokens)
         self._ops = program.ops
 
-    def _forward(self, batch: Batch) -> Floats:
+    def _forward(self, batch: Batch, rows: Floats | None, _port: int) -> Worked:
+        started = time.monotonic()
         last_reader = {value: op for op in self._ops for value in op.inputs}
         values: dict[Value, Floats] = {}
         with np.errstate(all="ignore"):  # the engine reports a result that is not finite
             for op in self._ops:
-                result = _evaluate(op, [values[value] for value in op.inputs], batch)
+                result = _evaluate(op, [values[value] for value in op.inputs], batch, rows)
                 values = {v: x for v, x in values.items() if last_reader.get(v) is not op}
                 values[op.out] = result.astype(np.float32, copy=False)
-        return values[self._ops[-1].out]
+        return values[self._ops[-1].out], started, started, time.monotonic()
 
     def _release(self) -> None:
         self._ops = ()
 
 
-def _evaluate(op: Op, inputs: list[Floats], batch: Batch) -> Floats:
+def _evaluate(op: Op, inputs: list[Floats], batch: Batch, rows: Floats | None) -> Floats:
     match op:
+        case Input():
+            return np.array(rows)
         case Embed():
             ids, types, positions = batch.tokens
             return np.asarray(op.words[ids] + op.types[types] + op.positions[positions])

@@ -2,7 +2,20 @@
 
 from crosslane.engine.arguments import LongText
 from crosslane.engine.chunking import DEFAULT_OVERLAP
-from crosslane.engine.model import Model, load
-from crosslane.engine.results import Chunks, Usage
+from crosslane.engine.loading import configure, load
+from crosslane.engine.model import Model
+from crosslane.engine.results import Chunks, Ranking, Status, Usage
+from crosslane.engine.tracing import trace
 
-__all__ = ["DEFAULT_OVERLAP", "Chunks", "LongText", "Model", "Usage", "load"]
+__all__ = [
+    "DEFAULT_OVERLAP",
+    "Chunks",
+    "LongText",
+    "Model",
+    "Ranking",
+    "Status",
+    "Usage",
+    "configure",
+    "load",
+    "trace",
+]

@@ -1,7 +1,11 @@
 """Checks on what a caller passes to a Model."""
 
+import math
+import re
+import time
 from collections.abc import Iterable, Mapping, Set
-from numbers import Integral
+from fractions import Fraction
+from numbers import Integral, Real
 from typing import Literal, get_args
 
 from crosslane.engine.results import Usage
@@ -9,6 +13,9 @@ from crosslane.errors import InputError, TextError
 
 LongText = Literal["truncate", "refuse"]
 _LONG_TEXT_CHOICES = get_args(LongText)
+_SIZE = re.compile(
+    r"([0-9]{1,20}(?:\.[0-9]{1,20})?) ?(?:([KMGT])(i)?)?B?", re.IGNORECASE | re.ASCII
+)
 
 
 def text_list(texts: Iterable[str], name: str = "texts") -> list[str]:
@@ -55,3 +62,36 @@ def refuses_long_text(long_text: str) -> bool:
 def check_usage(usage: object) -> None:
     if usage is not None and not isinstance(usage, Usage):
         raise InputError(f"usage must be a crosslane.Usage, not {type(usage).__name__}")
+
+
+def deadline(timeout: object) -> float:
+    """On the clock of `time.monotonic`."""
+    if timeout is None:
+        return math.inf
+    if isinstance(timeout, bool) or not isinstance(timeout, Real) or not float(timeout) >= 0:
+        raise InputError(f"timeout must be None, or seconds from 0 up, not {timeout!r}")
+    return time.monotonic() + float(timeout)
+
+
+def fraction(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) <= 1:
+        raise InputError(f"{name} must be a number from 0 to 1, not {value!r}")
+    return float(value)
+
+
+def byte_count(name: str, value: object) -> int:
+    """A whole number, or text such as 500MB (powers of 1,000) or 1.5 GiB (of 1,024)."""
+    size = 0
+    if isinstance(value, str):
+        if found := _SIZE.fullmatch(value.strip()):
+            number, prefix, binary = found.groups()
+            unit = (1024 if binary else 1000) ** ("KMGT".index(prefix.upper()) + 1 if prefix else 0)
+            size = int(Fraction(number) * unit)
+    elif isinstance(value, Integral) and not isinstance(value, bool):
+        size = int(value)
+    if not 2**20 <= size <= 2**50:
+        raise InputError(
+            f'{name} must be a size from 1MiB to 1024TiB, such as "4GiB", "500MB" or a count of '
+            f"bytes, not {value!r}"
+        )
+    return size

@@ -1,60 +1,43 @@
-"""The Model that users hold."""
+"""The Model that users hold. Each call is written as its async form; `blocking` makes the other."""
 
-import os
 from collections.abc import Callable, Iterable
-from functools import lru_cache
+from functools import lru_cache, partial
 from threading import Lock
 from typing import Self
 
 import numpy as np
 
-from crosslane.architectures import Signature, build_encoder
-from crosslane.backends import Backend, Lane, open_backend
-from crosslane.checkpoints import Modules, open_checkpoint
+from crosslane.architectures import Signature
+from crosslane.checkpoints import Modules
 from crosslane.engine import arguments
 from crosslane.engine.arguments import LongText
+from crosslane.engine.calls import Call
 from crosslane.engine.chunking import DEFAULT_OVERLAP, MAX_CHARACTERS, Chunker
-from crosslane.engine.feeding import feed
+from crosslane.engine.deployment import Deployment
+from crosslane.engine.feeding import BRIEF, feed
 from crosslane.engine.packing import Packed, Packer
-from crosslane.engine.results import Chunks, Usage
-from crosslane.engine.scores import normalized, sigmoid, softmax
+from crosslane.engine.results import Chunks, Ranking, Status, Usage
+from crosslane.engine.scores import best, fused, sigmoid, softmax
 from crosslane.engine.tokenizing import CHARACTERS_PER_TOKEN
+from crosslane.engine.waiting import aside, blocking
 from crosslane.errors import CrosslaneError, InputError, NumericalError, TextError
-from crosslane.program import Batch, Floats
+from crosslane.program import Batch, Floats, _rows
+from crosslane.scheduling.work import NEVER
 
 _USAGE_LOCK = Lock()  # threads, and models, may share one Usage
-
-
-def load(
-    name_or_path: str | os.PathLike[str],
-    device: str = "auto",
-    precision: str = "auto",
-    threads: int | None = None,
-    *,
-    revision: str | None = None,
-) -> "Model":
-    """Load a model from the Hugging Face hub or from a folder.
-
-    `device` is auto, cpu, cuda, cuda:N or reference. `precision` is auto, or one that
-    `crosslane devices` lists. `threads` limits the CPU's compute threads. A model that is in the
-    cache loads with no network request, unless `revision` names a branch or a tag.
-    """
-    backend = open_backend(device, precision, threads)
-    checkpoint = open_checkpoint(name_or_path, revision)
-    program, signature = build_encoder(checkpoint)
-    lane = backend.compile(program)
-    return Model(os.fspath(name_or_path), backend, lane, signature, checkpoint.modules)
+_MOST = 2**31
 
 
 class Model:
-    """A model on a device, made by `crosslane.load`. Any number of threads may call it."""
+    """A model on its devices, made by `crosslane.load`.
 
-    def __init__(
-        self, name: str, backend: Backend, lane: Lane, signature: Signature, modules: Modules
-    ) -> None:
-        self._name = name
-        self._backend = backend
-        self._lane = lane
+    Any number of threads and event loops may call it, and their texts share batches. A call that
+    has a `timeout` raises DeadlineError once that many seconds have passed.
+    """
+
+    def __init__(self, deployment: Deployment, signature: Signature, modules: Modules) -> None:
+        self._name = deployment.name
+        self._deployment = deployment
         self._signature = signature
         self._packer = packer = Packer(signature.tokenization, signature.position_pad)
         self._normalize = modules.normalize
@@ -69,11 +52,12 @@ class Model:
 
     @property
     def device(self) -> str:
-        return self._backend.device
+        """The main device: the first GPU, if there is one. `status` lists them all."""
+        return self._deployment.backends[0].device
 
     @property
     def precision(self) -> str:
-        return self._backend.precision
+        return self._deployment.backends[0].precision
 
     @property
     def max_length(self) -> int:
@@ -95,7 +79,7 @@ class Model:
         """The text that each name for `prompt` stands for. It is empty if it adds nothing."""
         return {name: text for name, (text, _) in self._prompts.items() if name is not None}
 
-    def embed(
+    async def aembed(
         self,
         texts: Iterable[str],
         *,
@@ -105,6 +89,7 @@ class Model:
         normalize: bool | None = None,
         long_text: LongText = "truncate",
         usage: Usage | None = None,
+        timeout: float | None = None,
     ) -> Floats:
         """Return one float32 vector for each text, as [texts, dimensions].
 
@@ -115,17 +100,18 @@ class Model:
         """
         width, normalize = self._vector_options(dimensions, normalize)
         prefix, pool_from = self._prompt(prompt, prefix)
-        vectors = self._answer(
+        return await self._answer(
+            Call(self._deployment, arguments.deadline(timeout)),
             arguments.text_list(texts),
             lambda part: self._packer.pack_texts(part, prefix, pool_from),
+            len(prefix),
             width,
+            normalize,
             long_text,
             usage,
-            len(prefix),
         )
-        return normalized(vectors) if normalize else vectors
 
-    def embed_chunks(
+    async def aembed_chunks(
         self,
         texts: Iterable[str],
         *,
@@ -135,6 +121,7 @@ class Model:
         dimensions: int | None = None,
         normalize: bool | None = None,
         usage: Usage | None = None,
+        timeout: float | None = None,
     ) -> Chunks:
         """Embed the whole of each text, as one or more chunks that share `overlap` tokens."""
         width, normalize = self._vector_options(dimensions, normalize)
@@ -153,65 +140,148 @@ class Model:
             return self._packer.pack_ids(rows, pool_from)
 
         parts = [np.empty((0, width), np.float32)]
-        tokens = 0
-        for batch in feed(self._lane, texts, pack, len(prefix), MAX_CHARACTERS):
-            parts.append(self._lane.run(batch)[:, :width])
-            tokens += batch.token_count
-        vectors = np.concatenate(parts)
-        index, start, end = np.array(places, np.int64).reshape(-1, 3).T.copy()
-        if not np.isfinite(vectors).all():
-            raise self._not_finite(int(index[_first_bad_row(vectors)]))
-        _add_usage(usage, tokens, 0)
-        return Chunks(normalized(vectors) if normalize else vectors, index, start, end)
 
-    def rerank(
+        def receive(rows: Floats) -> None:
+            if (bad := _rows.first_not_finite(rows)) is not None:
+                raise self._not_finite(places[sum(map(len, parts)) + bad][0])
+            parts.append(rows[:, :width])
+            if normalize:
+                _rows.normalize(parts[-1])
+
+        def assemble() -> Chunks:
+            index, start, end = np.array(places, np.int64).reshape(-1, 3).T.copy()
+            return Chunks(np.concatenate(parts), index, start, end)
+
+        with Call(self._deployment, arguments.deadline(timeout)) as call:
+            tokens = await feed(call, texts, pack, receive, len(prefix), MAX_CHARACTERS)
+            chunks = await call.aside(assemble) if len(places) > BRIEF else assemble()
+        _add_usage(usage, tokens, 0)
+        return chunks
+
+    async def arerank(
         self,
         query: str,
         documents: Iterable[str],
         raw: bool = False,
         *,
+        prefilter: "Model | None" = None,
+        keep: int = 100,
+        fusion: float = 0.0,
         long_text: LongText = "truncate",
         usage: Usage | None = None,
+        timeout: float | None = None,
     ) -> Floats:
-        """Score each document against the query, in input order: 0 to 1, or logits if `raw`."""
+        """Score each document against the query, in input order: 0 to 1, or logits if `raw`.
+
+        `prefilter` is an embedding model. It scores every document on the CPU, and only the best
+        `keep` are reranked. The rest get scores below 0 and below all of those, in its order.
+        `fusion`, from 0 to 1, is its share in the score of a document that is kept.
+        """
         self._require("rerank", len(self.labels) == 1)
         if not isinstance(query, str):
             raise InputError(f"query must be a string, not {type(query).__name__}")
-        raw = arguments.flag("raw", raw)
-        query_ids = self._packer.query_ids(self._prompts[None][0] + query)
-        logits = self._answer(
-            arguments.text_list(documents, "documents"),
-            lambda part: self._packer.pack_pairs(query_ids, part),
-            1,
-            long_text,
-            usage,
-            len(query),
-        )[:, 0]
-        return logits if raw else sigmoid(logits).astype(np.float32)
+        raw, fusion = arguments.flag("raw", raw), arguments.fraction("fusion", fusion)
+        keep = arguments.whole_number("keep", keep, 1, _MOST)
+        _check_prefilter(prefilter, fusion, raw)
+        deadline = arguments.deadline(timeout)
+        documents = arguments.text_list(documents, "documents")
 
-    def classify(
-        self, texts: Iterable[str], *, long_text: LongText = "truncate", usage: Usage | None = None
+        call = Call(self._deployment, deadline)
+        tokenize = partial(self._packer.query_ids, self._prompts[None][0] + query)
+        pack = partial(
+            self._packer.pack_pairs,
+            await call.aside(tokenize) if len(query) > BRIEF else tokenize(),
+        )
+
+        async def score(texts: list[str]) -> Floats:
+            rows = await self._answer(call, texts, pack, len(query), 1, False, long_text, usage)
+            return rows[:, 0] if raw else sigmoid(rows[:, 0]).astype(np.float32)
+
+        if prefilter is None or (len(documents) <= keep and not fusion):
+            return await score(documents)
+        similarities = await prefilter._similarities(query, documents, deadline)
+        kept = np.sort(best(similarities, keep))
+        try:
+            scores = await score([documents[index] for index in kept.tolist()])
+        except TextError as error:
+            raise type(error)(int(kept[error.index]), error.reason) from None
+        return fused(similarities, kept, scores, fusion)
+
+    async def arank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        top_k: int = 10,
+        *,
+        raw: bool = False,
+        prefilter: "Model | None" = None,
+        keep: int = 100,
+        fusion: float = 0.0,
+        long_text: LongText = "truncate",
+        usage: Usage | None = None,
+        timeout: float | None = None,
+    ) -> Ranking:
+        """The `top_k` documents that `rerank` scores highest, best first."""
+        top_k = arguments.whole_number("top_k", top_k, 1, _MOST)
+        scores = await self.arerank(
+            query,
+            documents,
+            raw,
+            prefilter=prefilter,
+            keep=keep,
+            fusion=fusion,
+            long_text=long_text,
+            usage=usage,
+            timeout=timeout,
+        )
+        index = best(scores, top_k)
+        return Ranking(index, scores[index])
+
+    async def aclassify(
+        self,
+        texts: Iterable[str],
+        *,
+        long_text: LongText = "truncate",
+        usage: Usage | None = None,
+        timeout: float | None = None,
     ) -> list[dict[str, float]]:
         """Return each text's probability for every label, in the order of `labels`."""
         labels = self.labels
         self._require("classify", len(labels) == 1 if self._signature.regression else bool(labels))
         prefix, _ = self._prompts[None]
-        logits = self._answer(
+        call = Call(self._deployment, arguments.deadline(timeout))
+        logits = await self._answer(
+            call,
             arguments.text_list(texts),
             lambda part: self._packer.pack_texts(part, prefix),
+            len(prefix),
             len(labels),
+            False,
             long_text,
             usage,
-            len(prefix),
         )
-        independent = self._signature.multi_label or len(labels) == 1
-        rows = sigmoid(logits) if independent else softmax(logits)
-        return [dict(zip(labels, row, strict=True)) for row in rows.tolist()]
+
+        def label() -> list[dict[str, float]]:
+            independent = self._signature.multi_label or len(labels) == 1
+            rows = sigmoid(logits) if independent else softmax(logits)
+            return [dict(zip(labels, row, strict=True)) for row in rows.tolist()]
+
+        return await aside(NEVER, label) if logits.size > BRIEF else label()
+
+    embed = blocking(aembed)
+    embed_chunks = blocking(aembed_chunks)
+    rerank = blocking(arerank)
+    rank = blocking(arank)
+    classify = blocking(aclassify)
+
+    def status(self) -> Status:
+        """The health of each lane, the routes taken so far, and what is waiting."""
+        return self._deployment.status()
 
     def close(self) -> None:
-        """Free the weights and the working memory, once the batch in flight is done."""
+        """Free the weights and the working memory, once the batches in flight are done."""
         self._closed = True
-        self._lane.close()
+        self._deployment.close()
 
     def __enter__(self) -> Self:
         return self
@@ -222,19 +292,22 @@ class Model:
     def __repr__(self) -> str:
         return f"<crosslane.Model {self._name} on {self.device} in {self.precision}>"
 
-    def _answer(
+    async def _answer(
         self,
+        call: Call,
         texts: list[str],
         pack: Callable[[list[str]], Packed],
+        extra: int,
         width: int,
+        normalize: bool,
         long_text: str,
         usage: Usage | None,
-        extra: int,
     ) -> Floats:
         """Run one sequence for each text, and keep the first `width` values of each result."""
         refuse = arguments.refuses_long_text(long_text)
         arguments.check_usage(usage)
-        done = tokens = truncated = 0
+        out = np.empty((len(texts), width), np.float32)
+        done = truncated = 0
 
         def pack_and_count(part: list[str], _first: int) -> Batch:
             nonlocal truncated
@@ -244,17 +317,36 @@ class Model:
             truncated += len(cut)
             return batch
 
-        out = np.empty((len(texts), width), np.float32)
-        read = self._packer.max_length * CHARACTERS_PER_TOKEN
-        for batch in feed(self._lane, texts, pack_and_count, extra, read):
-            rows = self._lane.run(batch)
-            if not np.isfinite(rows).all():
-                raise self._not_finite(done + _first_bad_row(rows))
-            out[done : done + len(rows)] = rows[:, :width]
+        def receive(rows: Floats) -> None:
+            nonlocal done
+            if (bad := _rows.first_not_finite(rows)) is not None:
+                raise self._not_finite(done + bad)
+            place = out[done : done + len(rows)]
+            place[:] = rows[:, :width]
+            if normalize:
+                _rows.normalize(place)
             done += len(rows)
-            tokens += batch.token_count
+
+        read = self._packer.max_length * CHARACTERS_PER_TOKEN
+        with call:
+            tokens = await feed(call, texts, pack_and_count, receive, extra, read)
         _add_usage(usage, tokens, truncated)
         return out
+
+    async def _similarities(self, query: str, documents: list[str], deadline: float) -> Floats:
+        """Each document's cosine with the query. It is worked out on the CPU, if we have that."""
+        on_cpu = [plan for plan in self._deployment.every_plan if plan.name == "cpu"]
+
+        async def vectors(texts: list[str], prompt: str) -> Floats:
+            prefix, pool_from = self._prompts[prompt]
+            pack = partial(self._packer.pack_texts, prompt=prefix, pool_from=pool_from)
+            call = Call(self._deployment, deadline, on_cpu)
+            shape = len(prefix), self._width
+            return await self._answer(call, texts, pack, *shape, True, "truncate", None)
+
+        (asked,) = await vectors([query], "query")
+        # Not a matrix product: BLAS's threads would go on spinning, on the lane's cores.
+        return np.einsum("ij,j->i", await vectors(documents, "document"), asked)  # type: ignore[no-any-return]
 
     def _require(self, task: str, able: bool) -> None:
         if self._closed:
@@ -324,12 +416,18 @@ def _prompts(modules: Modules) -> dict[str | None, str]:
     return dict([(None, modules.default_prompt), *named.items()])
 
 
+def _check_prefilter(prefilter: object, fusion: float, raw: bool) -> None:
+    if prefilter is not None:
+        if not isinstance(prefilter, Model):
+            kind = type(prefilter).__name__
+            raise InputError(f"prefilter must be a Model from crosslane.load, not {kind}")
+        prefilter._require("prefilter", not prefilter.labels)
+    if fusion and (prefilter is None or raw):
+        raise InputError("fusion mixes in a prefilter's score from 0 to 1; give one, and no raw")
+
+
 def _add_usage(usage: Usage | None, tokens: int, truncated: int) -> None:
     if usage is not None:
         with _USAGE_LOCK:
             usage.tokens += tokens
             usage.truncated += truncated
-
-
-def _first_bad_row(rows: Floats) -> int:
-    return int(np.isfinite(rows).all(axis=1).argmin())

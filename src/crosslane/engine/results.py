@@ -24,3 +24,33 @@ class Chunks:
     index: NDArray[np.int64]
     start: NDArray[np.int64]
     end: NDArray[np.int64]
+
+
+@dataclass(frozen=True, eq=False)
+class Ranking:
+    """The best documents, best first: `documents[index[i]]` has the score `scores[i]`."""
+
+    index: NDArray[np.int64]
+    scores: Floats
+
+
+@dataclass(frozen=True)
+class LaneStatus:
+    device: str
+    precision: str
+    problem: str | None  # why it is out of use
+    delay: float  # the seconds by which other work on the device has lately held a batch up
+
+
+@dataclass(frozen=True)
+class Status:
+    """How a model is doing, at one moment."""
+
+    lanes: tuple[LaneStatus, ...]
+    batches: dict[str, int]  # that each plan has run
+    queued_tokens: int
+
+    @property
+    def degraded(self) -> bool:
+        """A lane has failed, and is not back yet."""
+        return any(lane.problem is not None for lane in self.lanes)

@@ -1,24 +1,9 @@
-"""The last step, on the host: from a lane's finite rows to unit vectors and probabilities."""
-
-import math
+"""The last step, on the host: from a lane's finite rows to probabilities and rankings."""
 
 import numpy as np
 from numpy.typing import NDArray
 
 from crosslane.program import Floats
-
-_LEAST_NORM = 1e-12  # so that a zero vector stays zero
-
-
-def normalized(vectors: Floats) -> Floats:
-    """Scale each row to unit length, in place. The sums are in fp64, where no square overflows."""
-    if len(vectors) == 1:  # a query, where each NumPy call counts
-        row = vectors[0].astype(np.float64)
-        vectors *= 1 / max(math.sqrt(row.dot(row)), _LEAST_NORM)
-    else:
-        norms = np.sqrt(np.einsum("ij,ij->i", vectors, vectors, dtype=np.float64))
-        vectors *= (1 / np.maximum(norms, _LEAST_NORM)).astype(np.float32)[:, None]
-    return vectors
 
 
 def sigmoid(logits: Floats) -> NDArray[np.float64]:
@@ -28,3 +13,21 @@ def sigmoid(logits: Floats) -> NDArray[np.float64]:
 def softmax(logits: Floats) -> NDArray[np.float64]:
     weights = np.exp(logits.astype(np.float64) - logits.max(axis=1, keepdims=True))
     return np.asarray(weights / weights.sum(axis=1, keepdims=True))
+
+
+def best(scores: Floats, count: int) -> NDArray[np.int64]:
+    """Where the highest are, highest first. In a tie the earlier one wins."""
+    if count >= len(scores):
+        return np.argsort(-scores, kind="stable")
+    contenders = np.flatnonzero(scores >= np.partition(scores, -count)[-count])
+    return contenders[np.argsort(-scores[contenders], kind="stable")[:count]]
+
+
+def fused(similarities: Floats, kept: NDArray[np.int64], scores: Floats, weight: float) -> Floats:
+    """One order for all the documents: those that were reranked, and then those left out.
+
+    A cosine is within 1 of 0, so taking 2 from it puts it below any score.
+    """
+    out = similarities - np.float32(2 - scores.min(initial=0))
+    out[kept] = (1 - weight) * scores + weight * (1 + similarities[kept]) / 2
+    return out

@@ -1,12 +1,13 @@
 """What a model computes, and the batches it computes on: plain data, with no I/O."""
 
-from crosslane.program.batch import Batch, Ints
+from crosslane.program.batch import Batch, Ints, Timing
 from crosslane.program.ops import (
     HEAD_MULTIPLE,
     Activation,
     Attention,
     Embed,
     Floats,
+    Input,
     Linear,
     Norm,
     Op,
@@ -25,6 +26,7 @@ __all__ = [
     "Builder",
     "Embed",
     "Floats",
+    "Input",
     "Ints",
     "Linear",
     "Norm",
@@ -33,5 +35,6 @@ __all__ = [
     "Pooling",
     "Program",
     "Rows",
+    "Timing",
     "Value",
 ]

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import chain
-from typing import Self
+from itertools import chain, pairwise
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,9 +39,21 @@ class Batch:
         tokens[2] = np.arange(count) - np.repeat(offsets[:-1] - first_position, lengths)
         return cls(tokens, offsets)
 
+    @classmethod
+    def joined(cls, batches: Sequence[Self]) -> Self:
+        """One after another. They must pool from the same token."""
+        if len(batches) == 1:
+            return batches[0]
+        offsets = [0]
+        for batch in batches:
+            start = offsets[-1]
+            offsets += [start + end for end in batch.offsets.tolist()[1:]]
+        tokens = np.concatenate([batch.tokens for batch in batches], axis=1)
+        return cls(tokens, np.array(offsets, np.int32), batches[0].pool_from)
+
     @property
     def token_count(self) -> int:
-        return int(self.tokens.shape[1])
+        return self.tokens.shape[1]  # type: ignore[no-any-return]
 
     @property
     def sequence_count(self) -> int:
@@ -57,6 +69,22 @@ class Batch:
         tokens = self.tokens[:, offsets[0] : offsets[-1]]
         return type(self)(tokens, offsets - offsets[0], self.pool_from)
 
+    def distinct(self) -> tuple[Self, list[int] | None]:
+        """Leave out repeated sequences. If there were any, also say where each one now is."""
+        count = self.sequence_count
+        if count == 1:
+            return self, None
+        spans = list(pairwise((self.offsets * self.tokens.itemsize).tolist()))
+        ids = self.tokens[0].tobytes()
+        if len({ids[start:stop] for start, stop in spans}) == count:
+            return self, None
+        rows = [row.tobytes() for row in self.tokens]
+        places: dict[tuple[bytes, ...], int] = {}
+        where = [places.setdefault(tuple(r[a:b] for r in rows), len(places)) for a, b in spans]
+        tokens = np.stack([np.frombuffer(b"".join(r), np.int32) for r in zip(*places, strict=True)])
+        offsets = np.cumsum([0, *(len(key[0]) for key in places)]) // self.tokens.itemsize
+        return type(self)(tokens, offsets.astype(np.int32), self.pool_from), where
+
     def split(self, max_tokens: int, max_sequences: int) -> list[Self]:
         """Cut into consecutive batches within the limits. A longer sequence goes alone."""
         count = self.sequence_count
@@ -71,3 +99,13 @@ class Batch:
             parts.append(self.slice(start, stop))
             start = stop
         return parts
+
+
+class Timing(NamedTuple):
+    """A batch's way through a lane, on the clock of `time.monotonic`."""
+
+    called: float
+    launched: float  # it is staged, and the device may take it
+    started: float  # its input has arrived, and so has its turn
+    ended: float
+    returned: float  # the result is in the caller's hands

@@ -60,6 +60,17 @@ class Embed:
 
 
 @dataclass(frozen=True, eq=False)
+class Input:
+    """out = the rows that come with the batch, where another lane left off"""
+
+    out: Value
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        return ()
+
+
+@dataclass(frozen=True, eq=False)
 class Norm:
     """out = layer_norm(x + residual) * weight + bias"""
 
@@ -129,4 +140,4 @@ class Pool:
         return (self.x,)
 
 
-Op = Embed | Norm | Linear | Attention | Pool
+Op = Embed | Input | Norm | Linear | Attention | Pool

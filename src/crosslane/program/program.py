@@ -10,6 +10,7 @@ from crosslane.program.ops import (
     Attention,
     Embed,
     Floats,
+    Input,
     Linear,
     Norm,
     Op,
@@ -22,7 +23,7 @@ from crosslane.program.ops import (
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """Ops in the order that they run: an Embed first, and the result last."""
+    """Ops in the order that they run: an Embed or an Input first, and the result last."""
 
     ops: tuple[Op, ...]
     max_length: int  # of one sequence, in tokens
@@ -32,10 +33,16 @@ class Program:
         return self.ops[-1].out
 
     @property
-    def table_sizes(self) -> tuple[int, int, int]:
-        """How many ids, token types and positions there are."""
+    def input(self) -> Value | None:
+        """What must come with a batch, if this is the later part of a cut."""
+        return self.ops[0].out if isinstance(self.ops[0], Input) else None
+
+    @property
+    def table_sizes(self) -> tuple[int, int, int] | None:
+        """How many ids, token types and positions there are, if this reads them."""
         embed = self.ops[0]
-        assert isinstance(embed, Embed)
+        if not isinstance(embed, Embed):
+            return None
         return len(embed.words), len(embed.types), len(embed.positions)
 
 

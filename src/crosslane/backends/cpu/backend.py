@@ -2,7 +2,7 @@
 
 from weakref import WeakValueDictionary
 
-from crosslane.backends.base import Backend, Lane
+from crosslane.backends.base import Backend, Lane, Worked
 from crosslane.backends.cpu import _native, topology
 from crosslane.backends.cpu._native import Type
 from crosslane.backends.cpu.discovery import find_cpu
@@ -14,6 +14,7 @@ MAX_THREADS = 1024
 
 # Enough for the threads to finish a batch together, and few enough for Ctrl-C to be prompt.
 _TOKENS_PER_THREAD = 2048
+_TILE_ROWS = 16
 
 # Models share a pool and take turns, so that one's spinning threads never slow another's.
 _pools: WeakValueDictionary[tuple[int, ...], _native.ThreadPool] = WeakValueDictionary()
@@ -25,16 +26,21 @@ class CpuBackend(Backend):
         precision: str = "auto",
         threads: int | None = None,
         kernels: _native.Kernels | None = None,
+        cpus: tuple[int, ...] = (),
     ) -> None:
-        self.device = "cpu"
-        self.precision = find_cpu().choose_precision(precision)
+        """The threads stay within `cpus`, unless more are asked for than it has."""
+        cpu = find_cpu()
+        self.device, self.precision = cpu.name, cpu.choose_precision(precision)
         self._kernels = kernels or _native.usable_kernels()[0]
-        self._threads = threads or topology.default_threads()
+        self._threads = threads or min(topology.default_threads(), len(cpus) or MAX_THREADS)
         if self._threads > MAX_THREADS:
             raise DeviceError(f"the cpu runs at most {MAX_THREADS} threads, not {threads}")
+        self.cpus = cpus if self._threads <= len(cpus) else ()
+        self.station = self.device, self._threads, self.cpus
+        self.hardware = f"{cpu.model} {self._kernels.name} {self._threads} threads"
 
     def compile(self, program: Program, max_tokens: int | None = None) -> Lane:
-        native = _native.Lane(self._kernels, _pool(self._threads), program.max_length)
+        native = _native.Lane(self._kernels, _pool(self._threads, self.cpus), program.max_length)
         try:
             lower(program, self._types(), native)
         except MemoryError:
@@ -51,23 +57,30 @@ class CpuBackend(Backend):
 
 
 class _CpuLane(Lane):
+    @staticmethod
+    def padded(tokens: int) -> int:
+        return tokens + -tokens % _TILE_ROWS
+
     def __init__(self, program: Program, max_tokens: int, native: _native.Lane) -> None:
         super().__init__(program, max_tokens, max_sequences=max_tokens)
         self._native = native
 
-    def _forward(self, batch: Batch) -> Floats:
+    def _forward(self, batch: Batch, rows: Floats | None, _port: int) -> Worked:
         try:
-            return self._native.run(batch.tokens, batch.offsets, batch.pool_from)
+            out, started, ended = self._native.run(
+                batch.tokens, batch.offsets, batch.pool_from, rows
+            )
         except RuntimeError as error:
             raise DeviceError(f"cannot start the cpu's threads ({error}); use fewer") from error
+        return out, started, started, ended
 
     def _release(self) -> None:
         del self._native
 
 
-def _pool(threads: int) -> _native.ThreadPool:
-    # A pool that takes only some of the CPUs is left unpinned: otherwise every process on the
+def _pool(threads: int, near: tuple[int, ...]) -> _native.ThreadPool:
+    # A pool that takes only some of its CPUs is left unpinned: otherwise every process on the
     # machine would pick the same ones.
-    cpus = topology.allowed_cpus()
-    pinned = cpus if threads == len(cpus) else []
-    return _pools.setdefault((threads, *pinned), _native.ThreadPool(threads, pinned))
+    allowed = topology.allowed_cpus()
+    cpus = list(near) or (allowed if threads == len(allowed) else [])
+    return _pools.setdefault((threads, *cpus), _native.ThreadPool(threads, cpus))

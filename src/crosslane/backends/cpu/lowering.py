@@ -7,7 +7,19 @@ import numpy as np
 
 from crosslane.backends.cpu import _native
 from crosslane.backends.cpu._native import LINE, WIDTH_MULTIPLE, Slot, Type
-from crosslane.program import Attention, Embed, Floats, Linear, Norm, Op, Pool, Program, Rows, Value
+from crosslane.program import (
+    Attention,
+    Embed,
+    Floats,
+    Input,
+    Linear,
+    Norm,
+    Op,
+    Pool,
+    Program,
+    Rows,
+    Value,
+)
 from crosslane.program.arena import plan_arena
 
 
@@ -96,6 +108,8 @@ def _add(
             lane.add_convert(rows, out, inputs[0])
         case Embed():
             lane.add_embed(out, _pad(op.words), _pad(op.types), _pad(op.positions))
+        case Input():
+            lane.add_input(rows, out, op.out.width)
         case Norm():
             residual = None if op.residual is None else inputs[1]
             weight, bias = _pad(op.weight), _pad(op.bias)

@@ -5,7 +5,8 @@ Elsewhere those files are absent, and the answers fall back to the whole machine
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
 ROOT = Path("/")
@@ -57,6 +58,38 @@ def numa_nodes(root: Path = ROOT) -> tuple[int, ...]:
     return tuple(
         sorted(int(f.name[4:]) for f in folders if cpus & parse_cpu_list(_read(f / "cpulist")))
     )
+
+
+def pci_nodes(address: str, root: Path = ROOT) -> tuple[int, ...]:
+    """The node that a PCI device hangs from, if the system knows."""
+    node = _read(root / "sys/bus/pci/devices" / address / "numa_node")
+    return (int(node),) if node.isdecimal() else ()
+
+
+def cpus_near(nodes: Collection[int], root: Path = ROOT) -> tuple[int, ...]:
+    """The allowed CPUs on those nodes. It is empty if that would be all of them, or none."""
+    on_nodes = set[int]().union(
+        *(parse_cpu_list(_read(root / f"sys/devices/system/node/node{n}/cpulist")) for n in nodes)
+    )
+    allowed = allowed_cpus(root)
+    near = tuple(cpu for cpu in allowed if cpu in on_nodes)
+    return near if len(near) < len(allowed) else ()
+
+
+@contextmanager
+def running_on(cpus: Collection[int]) -> Iterator[None]:
+    """Keep this thread on those CPUs, if any. Memory that it touches first lands on their node."""
+    if not cpus:
+        yield
+        return
+    before = os.sched_getaffinity(0)
+    with suppress(OSError):  # they may have left the process's cpuset since
+        os.sched_setaffinity(0, cpus)
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            os.sched_setaffinity(0, before)
 
 
 def model_name(root: Path = ROOT) -> str | None:

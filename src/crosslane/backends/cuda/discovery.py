@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from crosslane.backends.base import Device
+from crosslane.backends.cpu.topology import pci_nodes
 from crosslane.backends.cuda.driver import Card, Driver
 from crosslane.errors import DeviceError
 
@@ -38,17 +39,9 @@ def _describe(index: int, card: Card, problem: str | None) -> Device:
         matrix_units=f"Tensor Cores (sm_{major}{minor})" if major >= 7 else "none",
         precisions=_PRECISIONS,
         memory_bytes=card.memory_bytes,
-        numa_nodes=_numa_nodes(card),
+        numa_nodes=pci_nodes(card.pci_address),
         problem=problem,
     )
-
-
-def _numa_nodes(card: Card) -> tuple[int, ...]:
-    try:
-        node = int(Path("/sys/bus/pci/devices", card.pci_address, "numa_node").read_text())
-    except (OSError, ValueError):
-        return ()
-    return (node,) if node >= 0 else ()
 
 
 def _software_problem(driver_major: int) -> str | None:

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 from crosslane.errors import DeviceError
 
+LIBRARY = "libcuda.so.1"
+
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
 _NO_DEVICE = 100
 _NON_BLOCKING = 1
@@ -24,11 +26,9 @@ class Card:
 class Driver:
     def __init__(self) -> None:
         try:
-            self._library = ctypes.CDLL("libcuda.so.1")
+            self._library = ctypes.CDLL(LIBRARY)
         except OSError:
-            raise DeviceError(
-                "no NVIDIA driver is installed (libcuda.so.1 was not found)"
-            ) from None
+            raise DeviceError(f"no NVIDIA driver is installed ({LIBRARY} was not found)") from None
         self._call("cuInit", 0)
 
     def cuda_major(self) -> int:

@@ -11,16 +11,14 @@ from crosslane.backends.cuda.kernels.launch import Launch
 setup_lock = RLock()
 
 
-def capture(launches: Sequence[Launch]) -> torch.cuda.CUDAGraph:
+def capture(launches: Sequence[Launch], graph: torch.cuda.CUDAGraph) -> None:
     """Capture on the current stream. `torch.cuda.graph` would first stop the whole device."""
     for launch in launches:  # compiling, loading and cuBLAS's allocations cannot be captured
         launch()
     torch.cuda.current_stream().synchronize()
-    graph = torch.cuda.CUDAGraph()
     graph.capture_begin(capture_error_mode="thread_local")
     try:
         for launch in launches:
             launch()
     finally:
         graph.capture_end()
-    return graph

@@ -1,6 +1,8 @@
 """From a Program to kernel launches over one arena. Nothing here needs a real GPU."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -12,13 +14,14 @@ from crosslane.backends.cuda.kernels.linear import Candidate, Operands
 from crosslane.backends.cuda.kernels.norm import norm
 from crosslane.backends.cuda.kernels.pool import pool
 from crosslane.backends.cuda.kernels.transfer import transfer
-from crosslane.backends.cuda.staging import Bucket, Fields, bucket_size, stage
+from crosslane.backends.cuda.memory import Block, aligned
+from crosslane.backends.cuda.staging import Bucket, Fields
 from crosslane.errors import DeviceError
 from crosslane.program import (
     Attention,
-    Batch,
     Embed,
     Floats,
+    Input,
     Linear,
     Norm,
     Op,
@@ -37,80 +40,130 @@ _Buffer = tuple[Value, torch.dtype]
 _Step = Callable[[Bucket, Fields[Tensor], Choose], list[Launch]]
 
 
-class Lowered:
-    """A Program's weights and buffers on a device. Each bucket uses the start of each buffer."""
+@dataclass(frozen=True)
+class Span:
+    """A Program, or one side of a cut of it, by the values that it takes and writes."""
 
-    def __init__(
-        self, program: Program, device: torch.device, precision: str, max_tokens: int
-    ) -> None:
-        self._device, self._dtype, self._output = device, DTYPES[precision], program.output
+    input: Value | None
+    values: tuple[Value, ...]
+
+    @classmethod
+    def of(cls, program: Program) -> Self:
+        return cls(program.input, tuple(op.out for op in program.ops))
+
+    @property
+    def output(self) -> Value:
+        return self.values[-1]
+
+    def words(self, bucket: Bucket) -> tuple[int, int]:
+        """The most 32-bit words that go up and come down. The Input's rows follow the fields."""
+        rows_in = 0 if self.input is None else bucket.rows(self.input.rows) * self.input.width
+        return bucket.size + rows_in, bucket.rows(self.output.rows) * self.output.width
+
+
+class Layout:
+    """The type of each value and its place in the arena, for batches up to `largest`."""
+
+    def __init__(self, program: Program, precision: str, largest: Bucket) -> None:
+        if largest.tokens * max(op.out.width for op in program.ops) >= 2**31:
+            raise DeviceError(
+                f"{largest.tokens} tokens of this model overflow the kernels' indices"
+            )
+        self.largest = largest
+        self._dtype = DTYPES[precision]
         # The 8 bits of bf16 are too few for the residual stream, so norms write it in fp32 too.
         normed = {
             op.out for op in program.ops if isinstance(op, Norm) and op.out.rows is Rows.TOKENS
         }
         self._also_fp32 = normed if precision == "bf16" else set()
 
-        largest = Bucket(bucket_size(max_tokens))
-        if largest.tokens * max(op.out.width for op in program.ops) >= 2**31:
-            raise DeviceError(f"{max_tokens} tokens of this model overflow the kernels' indices")
-        self._buffers = self._allocate(program, largest)
-        self._steps = [self._step(op) for op in program.ops]
-
-        pinned = device.type == "cuda"
-        shape = largest.rows(self._output.rows), self._output.width
-        self._host_out = torch.zeros(shape, dtype=torch.float32, device="cpu", pin_memory=pinned)
-        self._host_in = torch.zeros(
-            largest.size, dtype=torch.int32, device="cpu", pin_memory=pinned
+        uses = [[b for v in (op.out, *op.inputs) for b in self.forms(v)] for op in program.ops]
+        self.sizes = {
+            (value, dtype): largest.rows(value.rows) * value.width * dtype.itemsize
+            for use in uses
+            for value, dtype in use
+        }
+        self.offsets, self.arena_bytes = plan_arena(
+            uses, {buffer: aligned(size) for buffer, size in self.sizes.items()}
         )
-        self._device_in = torch.zeros(largest.size, dtype=torch.int32, device=device)
+        weights = (a.size * dtype.itemsize for op in program.ops for a, dtype in self.weights(op))
+        self.total_bytes = sum(map(aligned, (self.arena_bytes, 4 * largest.size, *weights)))
 
-    def launches(self, bucket: Bucket, choose: Choose) -> list[Launch]:
-        """A whole forward pass, from the staged batch to the result in host memory."""
-        fields = bucket.fields(self._device_in)
-        live_rows = fields.counts[0 if self._output.rows is Rows.TOKENS else 1 :]
-        return [
-            transfer(self._device_in, self._host_in[: bucket.size]),
-            *(launch for step in self._steps for launch in step(bucket, fields, choose)),
-            transfer(self._host_out, self._best(self._output, bucket), live_rows),
-        ]
+    def forms(self, value: Value) -> list[_Buffer]:
+        """The form that multiplies read comes first, and the most precise last."""
+        own = value, self._dtype if value.rows is Rows.TOKENS else torch.float32
+        return [own, (value, torch.float32)] if value in self._also_fp32 else [own]
 
-    def runner(self, bucket: Bucket, execute: Callable[[], object]) -> Callable[[Batch], Floats]:
-        """Wrap `execute`, which runs the bucket's launches to their end, to take a batch."""
-        fields, tile_rows = bucket.fields(self._host_in.numpy()), bucket.tile_rows
-        out: Floats = self._host_out.numpy()
-        by_token = self._output.rows is Rows.TOKENS
-
-        def run(batch: Batch) -> Floats:
-            stage(batch, fields, tile_rows)
-            execute()
-            return out[: batch.token_count if by_token else batch.sequence_count].copy()
-
-        return run
-
-    def clear(self) -> None:
-        """Stage an empty batch, which any bucket's launches can run on."""
-        self._host_in.zero_()
-
-    def _step(self, op: Op) -> _Step:
-        out, inputs, view, best = op.out, op.inputs, self._view, self._best
-        dtype = self._dtype_of(out)
+    def weights(self, op: Op) -> list[tuple[Floats, torch.dtype]]:
+        _, dtype = self.forms(op.out)[0]
         match op:
             case Embed():
-                tables = [self._upload(t, dtype) for t in (op.words, op.types, op.positions)]
-                return lambda b, fields, _: [
-                    embed(view(out, b), tables, fields.tokens, fields.counts)
-                ]
+                return [(op.words, dtype), (op.types, dtype), (op.positions, dtype)]
             case Norm():
-                affine = self._upload(op.weight), self._upload(op.bias), op.epsilon
+                return [(op.weight, torch.float32), (op.bias, torch.float32)]
+            case Linear():
+                return [(op.weight, dtype), (op.bias, dtype)]
+            case Attention() if op.distance_bias is not None:
+                return [(op.distance_bias, torch.float32)]
+        return []
+
+
+class Lowered:
+    """A Program's weights and buffers on a device. Each bucket uses the start of each buffer."""
+
+    def __init__(self, program: Program, layout: Layout, block: Block) -> None:
+        self._layout = layout
+        arena = block.take(layout.arena_bytes, torch.uint8)
+        self._buffers = {
+            (value, dtype): arena[at : at + layout.sizes[value, dtype]]
+            .view(dtype)
+            .view(-1, value.width)
+            for (value, dtype), at in layout.offsets.items()
+        }
+        self._staged = block.take(layout.largest.size, torch.int32)
+        self._steps = {
+            op.out: self._step(op, [block.upload(*weight) for weight in layout.weights(op)])
+            for op in program.ops
+        }
+
+    def launches(
+        self, span: Span, bucket: Bucket, source: Tensor, sink: Tensor, choose: Choose
+    ) -> list[Launch]:
+        """A forward pass, from the batch that is staged in `source` to its result in `sink`."""
+        fields = bucket.fields(self._staged)
+
+        def live(value: Value) -> Tensor:
+            return fields.counts[0 if value.rows is Rows.TOKENS else 1 :]
+
+        launches = [transfer(self._staged, source[: bucket.size])]
+        if span.input is not None:
+            rows = source[bucket.size : span.words(bucket)[0]].view(torch.float32)
+            rows = rows.view(-1, span.input.width)
+            forms = self._layout.forms(span.input)
+            launches += [transfer(self._buffers[form], rows, live(span.input)) for form in forms]
+        for value in span.values[span.input is not None :]:
+            launches += self._steps[value](bucket, fields, choose)
+        return [*launches, transfer(sink, self._best(span.output, bucket), live(span.output))]
+
+    def _step(self, op: Op, weights: list[Tensor]) -> _Step:
+        out, inputs, view, best = op.out, op.inputs, self._view, self._best
+        match op:
+            case Input():
+                return lambda *_: []
+            case Embed():
+                return lambda b, f, _: [embed(view(out, b), weights, f.tokens, f.counts)]
+            case Norm():
+                affine = weights[0], weights[1], op.epsilon
+                two_forms = len(self._layout.forms(out)) > 1
 
                 def norm_step(b: Bucket, *_: object) -> list[Launch]:
-                    copy = best(out, b) if out in self._also_fp32 else None
+                    copy = best(out, b) if two_forms else None
                     residual = best(inputs[1], b) if len(inputs) > 1 else None
                     return [norm(view(out, b), copy, best(inputs[0], b), residual, *affine)]
 
                 return norm_step
             case Linear():
-                rest = self._upload(op.weight, dtype), self._upload(op.bias, dtype), op.activation
+                rest = weights[0], weights[1], op.activation
 
                 def linear_step(b: Bucket, _: object, choose: Choose) -> list[Launch]:
                     operands = Operands(view(out, b), view(inputs[0], b), *rest)
@@ -118,8 +171,7 @@ class Lowered:
 
                 return linear_step
             case Attention():
-                bias = None if op.distance_bias is None else self._upload(op.distance_bias)
-                heads = op.heads, op.scale, bias
+                heads = op.heads, op.scale, weights[0] if weights else None
                 return lambda b, f, _: [
                     attention(
                         view(out, b), view(inputs[0], b), *heads, f.tiles, f.counts, b.tile_rows
@@ -132,33 +184,9 @@ class Lowered:
                     for mode, columns in zip(modes, view(out, b).chunk(len(modes), 1), strict=True)
                 ]
 
-    def _allocate(self, program: Program, largest: Bucket) -> dict[_Buffer, Tensor]:
-        uses = [[b for v in (op.out, *op.inputs) for b in self._forms(v)] for op in program.ops]
-        sizes = {
-            (value, dtype): largest.rows(value.rows) * value.width * dtype.itemsize
-            for use in uses
-            for value, dtype in use
-        }
-        offsets, size = plan_arena(uses, {b: size + -size % 1024 for b, size in sizes.items()})
-        arena = torch.zeros(size, dtype=torch.uint8, device=self._device)
-        return {
-            (value, dtype): arena[at : at + sizes[value, dtype]].view(dtype).view(-1, value.width)
-            for (value, dtype), at in offsets.items()
-        }
-
-    def _dtype_of(self, value: Value) -> torch.dtype:
-        return self._dtype if value.rows is Rows.TOKENS else torch.float32
-
-    def _forms(self, value: Value) -> list[_Buffer]:
-        own = (value, self._dtype_of(value))
-        return [own, (value, torch.float32)] if value in self._also_fp32 else [own]
-
     def _view(self, value: Value, bucket: Bucket) -> Tensor:
-        return self._buffers[self._forms(value)[0]][: bucket.rows(value.rows)]
+        return self._buffers[self._layout.forms(value)[0]][: bucket.rows(value.rows)]
 
     def _best(self, value: Value, bucket: Bucket) -> Tensor:
         """The value in the most precise form that it has."""
-        return self._buffers[self._forms(value)[-1]][: bucket.rows(value.rows)]
-
-    def _upload(self, array: Floats, dtype: torch.dtype = torch.float32) -> Tensor:
-        return torch.tensor(array, device=self._device).to(dtype)
+        return self._buffers[self._layout.forms(value)[-1]][: bucket.rows(value.rows)]

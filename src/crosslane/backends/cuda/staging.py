@@ -36,6 +36,13 @@ def bucket_size(tokens: int) -> int:
     return power if power <= 512 else tokens + -tokens % (power // 8)
 
 
+def bucket_sizes(max_tokens: int) -> list[int]:
+    sizes = [bucket_size(1)]
+    while sizes[-1] < max_tokens:
+        sizes.append(bucket_size(sizes[-1] + 1))
+    return sizes
+
+
 @dataclass(frozen=True)
 class Bucket:
     tokens: int

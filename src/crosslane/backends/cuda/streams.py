@@ -6,6 +6,7 @@ stream that captured it, which that stream's other graphs still use.
 """
 
 from collections import defaultdict
+from functools import cache
 
 import torch
 
@@ -20,6 +21,12 @@ def take_stream(device: torch.device) -> torch.cuda.Stream:
         return _spare[device].pop()
     except IndexError:
         return torch.cuda.ExternalStream(Driver().create_stream(device.index), device)
+
+
+@cache
+def setup_stream(device: torch.device) -> torch.cuda.Stream:
+    """For uploading and tuning. It is no lane's, because the graphs that are timed are freed."""
+    return take_stream(device)
 
 
 def give_back(stream: torch.cuda.Stream) -> None:

@@ -14,7 +14,7 @@ from crosslane.backends.cuda.choices import Choices
 from crosslane.backends.cuda.graphs import capture
 from crosslane.backends.cuda.kernels.launch import Launch
 from crosslane.backends.cuda.kernels.linear import Candidate, Operands, candidates
-from crosslane.backends.cuda.streams import take_stream
+from crosslane.backends.cuda.streams import setup_stream
 from crosslane.errors import DeviceError
 from crosslane.program import Activation
 
@@ -38,12 +38,12 @@ def choose(operands: Operands) -> Candidate:
         f"linear {triton.next_power_of_2(rows)}x{depth}x{len(operands.weight)} "
         f"{operands.x.dtype} {operands.activation.name}"
     )
-    winner = _choices(device).get(shape)
+    winner = choices(device).get(shape)
     if not (isinstance(winner, str) and winner in offered):
         torch.cuda.current_stream().synchronize()
-        with torch.cuda.stream(_tuning_stream(device)):
+        with torch.cuda.stream(setup_stream(device)):
             winner = str(_fastest(list(offered.values()), operands))
-        _choices(device).set(shape, winner)
+        choices(device).set(shape, winner)
     return offered[winner]
 
 
@@ -59,7 +59,8 @@ def is_right(launch: Launch, o: Operands) -> bool:
 
 def time_launch(launch: Launch) -> float:
     """Milliseconds for one launch inside a graph, as it will run."""
-    graph = capture([launch] * _REPEATS)
+    graph = torch.cuda.CUDAGraph()
+    capture([launch] * _REPEATS, graph)
     times = []
     for _ in range(5):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
@@ -94,13 +95,11 @@ def _fastest(offered: list[Candidate], operands: Operands) -> Candidate:
     return min(times, key=times.__getitem__)
 
 
-@cache
-def _choices(device: torch.device) -> Choices:
-    model = torch.cuda.get_device_name(device)
-    return Choices(f"{model} torch {torch.__version__} triton {triton.__version__}")
+def setting(model: str) -> str:
+    """The card and the libraries, which are what a timing holds for."""
+    return f"{model} torch {torch.__version__} triton {triton.__version__}"
 
 
 @cache
-def _tuning_stream(device: torch.device) -> torch.cuda.Stream:
-    """Not a lane's, because the graphs that are timed on it are then freed."""
-    return take_stream(device)
+def choices(device: torch.device) -> Choices:
+    return Choices(setting(torch.cuda.get_device_name(device)))

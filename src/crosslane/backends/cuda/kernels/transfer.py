@@ -1,6 +1,7 @@
-"""Transfer: copy between pinned host memory and the GPU, as a kernel.
+"""Transfer: copy a batch into the arena, or its result out, as a kernel.
 
-A copy node of a graph has a fixed size and a longer start. This moves only the live rows.
+The other end is a port: pinned host memory, or its mirror on the GPU. A copy node of a graph has a
+fixed size and a longer start. This moves only the live rows, and converts their type.
 """
 
 import triton

@@ -1,0 +1,19 @@
+class Stream:
+    """As a context, it keeps every Port from launching on it."""
+
+    def __init__(self, library: str, handle: int, /) -> None: ...
+    def __enter__(self) -> None: ...
+    def __exit__(self, *_: object) -> None: ...
+
+class Port:
+    def __init__(
+        self,
+        stream: Stream,
+        copies: int,
+        host_in: int,
+        device_in: int,
+        host_out: int,
+        device_out: int,
+        /,
+    ) -> None: ...
+    def run(self, graph: int, bytes_in: int, bytes_out: int, /) -> tuple[float, float, float]: ...

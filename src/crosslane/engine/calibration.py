@@ -1,0 +1,128 @@
+"""Timing a lane on made-up batches, and keeping the result for the next start."""
+
+import hashlib
+import math
+import time
+from dataclasses import asdict
+from itertools import pairwise
+from statistics import median
+
+import numpy as np
+
+from crosslane.backends import Backend, Lane
+from crosslane.caches import CacheFile
+from crosslane.program import Batch, Floats, Program, Rows, Timing
+from crosslane.scheduling import Profile, Shape
+from crosslane.scheduling.contention import NOISE
+from crosslane.scheduling.cost import IDLE_SECONDS, Points
+
+FORMAT_VERSION = 1
+
+_SMALLEST = 16  # tokens; the sizes double from here
+_SWEEPS = 2  # over the sizes, so that a bad spell on the machine does not bend the curve
+_REPEATS, _SECONDS_EACH = 7, 0.03  # at one size in one sweep, whichever comes first
+_LONGEST_RUN = 0.1  # seconds. Beyond a batch that takes this long, time is taken as proportional.
+_SLOWEST_BUS = 5e9  # bytes a second
+
+
+def sample_batch(lane: Lane, tokens: int, seed: int = 0) -> Batch:
+    """So many random tokens, in sequences of 16 to 128."""
+    random = np.random.default_rng([seed, tokens])
+    lengths = np.minimum(random.integers(16, 129, tokens), lane.max_length)
+    ends = np.cumsum(lengths)
+    ids = random.integers((lane.table_sizes or (2**15,))[0], size=tokens)
+    return Batch.of([part.tolist() for part in np.split(ids, ends[ends < tokens])])
+
+
+def calibrate(lane: Lane, program: Program, shape: Shape) -> tuple[Profile, bool]:
+    """Also says whether the device was free of other work, so that the Profile is worth keeping."""
+    samples: dict[int, tuple[Batch, Floats | None]] = {}
+    timings: dict[int, list[Timing]] = {}
+    tokens = min(_SMALLEST, lane.max_tokens)
+    while tokens not in samples:
+        batch = sample_batch(lane, tokens).split(tokens, lane.max_sequences)[0]
+        samples[tokens] = batch, _sample_rows(program, batch)
+        timings[tokens] = _time(lane, *samples[tokens])
+        if median(t.ended - t.started for t in timings[tokens]) < _LONGEST_RUN:
+            tokens = min(2 * tokens, lane.max_tokens)
+    for _ in range(_SWEEPS - 1):
+        for tokens, sample in samples.items():
+            timings[tokens] += _time(lane, *sample)
+
+    compute, link, waits = {}, {}, []
+    for tokens, (batch, _) in samples.items():
+        work, traffic = shape.sizes(batch.token_count, batch.sequence_count)
+        fair_wait = NOISE + traffic / _SLOWEST_BUS
+        compute[work] = median(t.ended - t.started for t in timings[tokens])
+        link[traffic] = median(_outside(t, fair_wait) for t in timings[tokens])
+        waits += [t.started - t.launched > fair_wait for t in timings[tokens]]
+
+    smallest, idle = next(iter(samples.values())), []
+    for _ in range(_REPEATS):
+        time.sleep(5 * IDLE_SECONDS)
+        timing = lane.run_timed(*smallest)[1]
+        idle.append(timing.ended - timing.started + _outside(timing, NOISE))
+        waits.append(timing.started - timing.launched > 2 * NOISE)
+    curves = _points(compute), _points(link)
+    wake = max(0.0, median(idle) - sum(points[0][1] for points in curves))
+    return Profile(*curves, wake), sum(waits) < len(waits) / 10
+
+
+class ProfileCache:
+    """A file for each shape of Program on each device, at each precision. Weights do not matter."""
+
+    def __init__(self, backend: Backend, program: Program, max_tokens: int) -> None:
+        ops = [(type(op).__name__, op.out.rows.name, op.out.width) for op in program.ops]
+        key = backend.hardware, backend.precision, ops, program.max_length, max_tokens
+        digest = hashlib.sha256(repr(key).encode()).hexdigest()[:16]
+        name = f"{backend.hardware[:120]} {backend.precision} {digest}"
+        self._file = CacheFile("profiles", name, FORMAT_VERSION)
+
+    def read(self) -> Profile | None:
+        content = self._file.read()
+        try:
+            curves = [
+                tuple((float(size), float(seconds)) for size, seconds in content[name])
+                for name in ("compute", "link")
+            ]
+            wake = float(content["wake"])
+        except (KeyError, TypeError, ValueError, OverflowError):
+            return None
+        sound = all(map(_is_sound, curves)) and 0 <= wake < math.inf
+        return Profile(curves[0], curves[1], wake) if sound else None
+
+    def write(self, profile: Profile) -> None:
+        self._file.write(asdict(profile))
+
+
+def _sample_rows(program: Program, batch: Batch) -> Floats | None:
+    if program.input is None:
+        return None
+    count = batch.token_count if program.input.rows is Rows.TOKENS else batch.sequence_count
+    return np.random.default_rng(0).standard_normal((count, program.input.width), np.float32)
+
+
+def _time(lane: Lane, batch: Batch, rows: Floats | None) -> list[Timing]:
+    """The first run warms the caches, or captures a graph. Only a long one is kept."""
+    first = lane.run_timed(batch, rows)[1]
+    if first.ended - first.started > _LONGEST_RUN:
+        return [first]
+    timings = [lane.run_timed(batch, rows)[1]]
+    while len(timings) < _REPEATS and timings[-1].returned - first.returned < _SECONDS_EACH:
+        timings.append(lane.run_timed(batch, rows)[1])
+    return timings
+
+
+def _outside(t: Timing, fair_wait: float) -> float:
+    """The link's time. A longer wait than is fair is another process's doing, and is left out."""
+    waited = t.started - t.launched
+    return (t.launched - t.called) + (waited if waited < fair_wait else 0) + (t.returned - t.ended)
+
+
+def _points(curve: dict[float, float]) -> Points:
+    return tuple((size, max(seconds, 1e-7)) for size, seconds in sorted(curve.items()))
+
+
+def _is_sound(points: Points) -> bool:
+    positive = all(1e-9 < number < 1e15 for point in points for number in point)
+    return bool(points) and positive and all(a[0] < b[0] for a, b in pairwise(points))

@@ -1,0 +1,94 @@
+"""One call's dealings with the engine: admission, its requests, its deadline, and leaving."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Self, TypeVar
+
+from crosslane.engine import waiting
+from crosslane.engine.deployment import Deployment
+from crosslane.engine.dispatch import ENGINE
+from crosslane.errors import DeadlineError
+from crosslane.program import Batch, Floats
+from crosslane.scheduling import Plan, Request
+from crosslane.scheduling.work import NEVER
+
+T = TypeVar("T")
+
+
+class Call:
+    """Results come back in the order of the batches. Leaving the context drops what is left."""
+
+    __slots__ = ("_admitted", "_deadline", "_plans", "deployment", "pending")
+
+    def __init__(
+        self, deployment: Deployment, deadline: float = NEVER, plans: Sequence[Plan] = ()
+    ) -> None:
+        self.deployment, self._deadline = deployment, deadline
+        self._plans = plans or deployment.plans
+        self.pending: deque[Request] = deque()
+        self._admitted = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.pending:
+            ENGINE.withdraw(self.pending)
+
+    def submit(self, batches: list[Batch], is_all: bool) -> None:
+        """Only the first can be refused: a call that has begun is finished."""
+        deployment, deadline = self.deployment, self._deadline
+        if not self._admitted:
+            deployment.admit()
+            self._admitted = True
+        # A thread that is running a batch cannot leave at a deadline.
+        may_run = (
+            is_all and len(batches) == 1 and deadline == NEVER and waiting.this_thread.blocking
+        )
+        for batch in batches:
+            deployment.check(batch)  # here, so that it cannot fail those whom it is merged with
+            request = Request(batch, self._plans, deployment.fallbacks, deadline)
+            self.pending.append(request)
+            ENGINE.submit(request, may_run)
+
+    async def collect(self) -> Floats:
+        request = self.pending[0]
+        if not request.settled:
+            await waiting.until_settled(request)
+        if not request.settled or isinstance(request.error, DeadlineError):
+            raise self._late()
+        if request.error is not None:
+            raise request.error
+        self.pending.popleft()
+        assert request.rows is not None
+        return request.rows
+
+    async def aside(self, work: Callable[[], T]) -> T:
+        """Work that is long enough to keep off an event loop, and to refuse before it starts."""
+        if not self._admitted:
+            self.deployment.admit()
+        try:
+            if time.monotonic() < self._deadline:
+                return await waiting.aside(self._deadline, work)
+        except TimeoutError:
+            pass
+        raise self._late()
+
+    def _late(self) -> DeadlineError:
+        return DeadlineError(
+            f"{self.deployment.name} did not answer within the timeout; allow more time, or send "
+            "it less"
+        )
+
+
+async def arun_batch(
+    deployment: Deployment, batch: Batch, plan: Plan | None = None
+) -> list[Floats]:
+    """From ids to the rows of each full batch of them, by the router's choice or by one plan."""
+    with Call(deployment, plans=[plan] if plan else ()) as call:
+        call.submit(batch.split(deployment.max_tokens, deployment.max_sequences), is_all=True)
+        return [await call.collect() for _ in range(len(call.pending))]
+
+
+run_batch = waiting.blocking(arun_batch)

@@ -1,0 +1,156 @@
+"""The engine: the threads that run what the scheduler decides, for every model in the process.
+
+A station has a thread for each of its ports. It takes a run, sends it through the lane, and tells
+the callers. A caller that would only wait for that thread does the job itself.
+"""
+
+import logging
+import os
+import time
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+from threading import Condition, Lock, Thread, current_thread
+
+from crosslane.backends import Backend
+from crosslane.backends.cpu import topology
+from crosslane.engine import tracing
+from crosslane.program import Batch
+from crosslane.scheduling import Plan, Request, Run, Scheduler, Station
+
+log = logging.getLogger("crosslane")
+
+_IDLE_LIFE = 60.0  # seconds, after which a thread with nothing to do ends
+_PROBE = Batch.of([[0]])
+
+
+@dataclass
+class _Crew:
+    cpus: tuple[int, ...]
+    wake: Condition
+    threads: set[Thread] = field(default_factory=set)
+    asleep: int = 0
+
+
+class Engine:
+    def __init__(self) -> None:
+        self._lock = Lock()
+        self._scheduler = Scheduler()
+        self._stations: dict[Hashable, Station] = {}
+        self._crews: dict[Station, _Crew] = {}
+
+    def station(self, backend: Backend) -> Station:
+        with self._lock:
+            if backend.station not in self._stations:
+                station = Station(backend.device, backend.ports)
+                self._crews[station] = _Crew(backend.cpus, Condition(self._lock))
+                self._stations[backend.station] = station
+            return self._stations[backend.station]
+
+    def submit(self, request: Request, may_run: bool) -> None:
+        """With `may_run`, a request that can start at once runs on this thread."""
+        with self._lock:
+            now = time.monotonic()
+            self._scheduler.submit(request, now)
+            run = self._scheduler.take_own(request, now) if may_run else None
+            self._attend()
+        if run is not None:
+            self._execute(run)
+
+    def withdraw(self, requests: Iterable[Request]) -> None:
+        with self._lock:
+            for request in requests:
+                self._scheduler.withdraw(request, time.monotonic())
+            self._attend()
+
+    def retire(self, plans: Iterable[Plan]) -> None:
+        with self._lock:
+            for plan in plans:
+                self._scheduler.retire(plan)
+
+    def after_fork(self) -> None:
+        """The child has none of the parent's threads, and so none of its callers."""
+        self._lock, self._scheduler = Lock(), Scheduler()
+        for station, crew in self._crews.items():
+            self._crews[station] = _Crew(crew.cpus, Condition(self._lock))
+            station.running.clear()
+            station.arrived.clear()
+            for piece in [piece for queue in station.queues for piece in queue.pieces]:
+                piece.queue.discard(piece)
+
+    def _execute(self, run: Run) -> None:
+        plan, stage, scheduler = run.plan, run.stage, self._scheduler
+        try:
+            if run.step:
+                batch, places, rows = run.carried
+            else:
+                batch = Batch.joined([piece.batch for piece in run.pieces] or [_PROBE])
+                (batch, places), rows = batch.distinct(), None
+                run.tokens, run.sequences = batch.token_count, batch.sequence_count
+            rows, timing = stage.lane.run_timed(batch, rows)
+            if stage is not plan.stages[-1]:
+                run.carried = batch, places, rows
+            elif places is not None:
+                rows = rows[places]
+        except Exception as error:
+            with self._lock:
+                was_sound = plan.fault is None
+                scheduler.fail(run, error, time.monotonic())
+                self._attend()
+            if was_sound and plan.fault is not None:
+                log.warning("the plan %s is out of use until it works again: %s", plan.name, error)
+            return
+        if tracing.current is not None:
+            tracing.current.add_run(run, timing)
+        with self._lock:
+            was_faulty = plan.fault is not None
+            scheduler.finish(run, timing, rows)
+            self._attend()
+        if was_faulty and plan.fault is None:
+            log.warning("the plan %s works again", plan.name)
+
+    def _attend(self) -> None:
+        """Wake whoever the scheduler has something for. The lock is held."""
+        settled, stirred = self._scheduler.settled, self._scheduler.stirred
+        for request in settled:
+            if request.on_settled is not None:
+                request.on_settled()
+        settled.clear()
+        for station in stirred:
+            has_work = station.queues or station.arrived or station.probes
+            if has_work and len(station.running) < station.ports:
+                crew = self._crews[station]
+                if crew.asleep:
+                    crew.wake.notify()
+                elif len(crew.threads) < station.ports:
+                    name = f"crosslane {station.name}"
+                    thread = Thread(target=self._serve, args=(station,), name=name, daemon=True)
+                    thread.start()
+                    crew.threads.add(thread)
+        stirred.clear()
+
+    def _serve(self, station: Station) -> None:
+        with topology.running_on(self._crews[station].cpus):
+            while (run := self._next_run(station)) is not None:
+                self._execute(run)
+                del run  # or an idle thread would keep a dropped model alive
+
+    def _next_run(self, station: Station) -> Run | None:
+        crew = self._crews[station]
+        with self._lock:
+            leave_at = time.monotonic() + _IDLE_LIFE
+            while True:
+                now = time.monotonic()
+                run = self._scheduler.take(station, now)
+                self._attend()
+                if run is not None:
+                    return run
+                if now >= leave_at and not station.probes:
+                    crew.threads.discard(current_thread())
+                    return None
+                crew.asleep += 1
+                crew.wake.wait(min(self._scheduler.next_probe(station) - now, _IDLE_LIFE))
+                crew.asleep -= 1
+
+
+ENGINE = Engine()
+os.register_at_fork(after_in_child=ENGINE.after_fork)

@@ -1,0 +1,75 @@
+"""The router: which plan would finish a batch first, counting the work that is ahead of it."""
+
+from collections.abc import Sequence
+
+from crosslane.program import Batch
+from crosslane.scheduling.cost import IDLE_SECONDS
+from crosslane.scheduling.work import Plan, Queue, Station
+
+# A run can look this late only because its thread is waiting for the GIL.
+_GRACE = 0.01
+
+
+def route(plans: Sequence[Plan], batch: Batch, now: float) -> Plan:
+    if len(plans) == 1:
+        return plans[0]
+    # In a steady stream, any device would be warm if the stream went to it. Judging each by its own
+    # idleness would hold the stream to the one that it happened to start on.
+    idle = True
+    for plan in plans:
+        if now - plan.last_ended < IDLE_SECONDS or plan.stages[0].station.running:
+            idle = False
+    best, soonest = plans[0], float("inf")
+    for plan in plans:
+        if (finish := finish_time(plan, batch, now, idle)) < soonest:
+            best, soonest = plan, finish
+    return best
+
+
+def finish_time(plan: Plan, batch: Batch, now: float, idle: bool = False) -> float:
+    """When `batch` would be answered if it joined the plan's queue now."""
+    queue = plan.queue(batch)
+    runs, tokens, sequences = _as_runs(
+        plan, queue.tokens + batch.token_count, queue.sequences + batch.sequence_count
+    )
+    at, pace = now, 0.0
+    for stage in plan.stages:
+        station = stage.station
+        if station.running or station.queues or station.arrived:
+            at = max(at, free_time(station, now) + _ahead(station, queue, runs, now))
+        compute, link = stage.cost.estimate(tokens, sequences, now)
+        at += station.contention.delay + compute + link
+        if idle:
+            at += stage.cost.wake.get(now)
+        if runs > 1:
+            pace = max(pace, compute, link)
+    return at + (runs - 1) * pace
+
+
+def free_time(station: Station, now: float) -> float:
+    """When the runs that it has will be done. One that is overdue may take as long again."""
+    if not station.running:
+        return now
+    overdue = now - station.running[0].due
+    return max(now + (overdue if overdue > _GRACE else 0.0), station.running[-1].due)
+
+
+def _ahead(station: Station, own: Queue, turns: int, now: float) -> float:
+    """Seconds of other work that the station will start before `own` has had so many turns."""
+    seconds = 0.0
+    for run in station.arrived:
+        seconds += max(run.stage.cost.estimate(run.tokens, run.sequences, now))
+    for queue in station.queues:
+        if queue is not own and queue.pieces:
+            runs, tokens, sequences = _as_runs(queue.plan, queue.tokens, queue.sequences)
+            its_turns = min(runs, turns - (queue.served > own.served))
+            seconds += its_turns * max(queue.plan.stages[0].cost.estimate(tokens, sequences, now))
+    return seconds
+
+
+def _as_runs(plan: Plan, tokens: int, sequences: int) -> tuple[int, int, int]:
+    """How many runs that much makes, and the tokens and sequences of an average one."""
+    if tokens <= plan.max_tokens and sequences <= plan.max_sequences:
+        return 1, tokens, sequences
+    runs = max(-(-tokens // plan.max_tokens), -(-sequences // plan.max_sequences))
+    return runs, -(-tokens // runs), -(-sequences // runs)

@@ -1,0 +1,154 @@
+"""The nouns of scheduling.
+
+A caller's *request* is routed to a *plan*, in one or more *pieces*. Pieces wait in the plan's
+*queues*, and are merged into a *run*. A run goes through the plan's *stages* in turn, each of which
+is a lane on a *station*: a device that the lanes of every model share.
+"""
+
+import math
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from crosslane.program import Batch, Floats
+from crosslane.scheduling.contention import Contention
+from crosslane.scheduling.cost import Cost
+
+NEVER = math.inf
+
+
+@dataclass(eq=False, slots=True)
+class Station:
+    name: str
+    ports: int  # how many runs it takes at once
+    running: list["Run"] = field(default_factory=list)
+    arrived: deque["Run"] = field(default_factory=deque)  # from an earlier stage
+    queues: list["Queue"] = field(default_factory=list)  # those with work that starts here
+    probes: dict["Plan", float] = field(default_factory=dict)  # and when each is due
+    contention: Contention = field(default_factory=Contention)
+    last_ended: float = -NEVER
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Stage:
+    station: Station
+    cost: Cost
+    lane: Any  # the engine's to run
+
+
+@dataclass(eq=False, slots=True)
+class Plan:
+    name: str
+    stages: tuple[Stage, ...]
+    max_tokens: int
+    max_sequences: int
+    queues: dict[tuple[int, bool], "Queue"] = field(default_factory=dict)
+    fault: str | None = None  # why it is out of use
+    backoff: float = 0.0  # until it is tried again
+    batches: int = 0  # that it has run for callers
+    last_ended: float = -NEVER
+
+    def queue(self, batch: Batch) -> "Queue":
+        """Short pieces queue apart from long ones, so as not to wait behind or inside them."""
+        key = batch.pool_from, 32 * batch.token_count > self.max_tokens
+        return self.queues.get(key) or self.queues.setdefault(key, Queue(self))
+
+
+class Request:
+    """One batch of a caller's. It is settled once: with `rows`, with `error`, or by leaving."""
+
+    __slots__ = (
+        "batch",
+        "deadline",
+        "error",
+        "fallbacks",
+        "on_settled",
+        "pieces",
+        "plans",
+        "rows",
+        "settled",
+        "submitted",
+        "unanswered",
+    )
+
+    def __init__(
+        self,
+        batch: Batch,
+        plans: Sequence[Plan],
+        fallbacks: Sequence[Plan] = (),
+        deadline: float = NEVER,
+    ) -> None:
+        self.batch, self.plans, self.fallbacks, self.deadline = batch, plans, fallbacks, deadline
+        self.submitted = 0.0
+        self.pieces: list[Piece] = []
+        self.unanswered = batch.sequence_count
+        self.settled = False
+        self.rows: Floats | None = None
+        self.error: BaseException | None = None
+        self.on_settled: Callable[[], object] | None = None
+
+    def answer(self, first: int, rows: Floats) -> None:
+        count = self.batch.sequence_count
+        if len(rows) == count:
+            self.rows = rows
+        else:
+            if self.rows is None:
+                self.rows = np.empty((count, rows.shape[1]), np.float32)
+            self.rows[first : first + len(rows)] = rows
+        self.unanswered -= len(rows)
+
+
+@dataclass(eq=False, slots=True)
+class Piece:
+    request: Request
+    batch: Batch
+    first: int  # of the request's sequences
+    queue: "Queue"
+    failed_on: tuple[Plan, ...]
+
+
+@dataclass(eq=False, slots=True)
+class Queue:
+    plan: Plan
+    pieces: dict[Piece, None] = field(default_factory=dict)  # in order, and quick to leave
+    tokens: int = 0
+    sequences: int = 0
+    served: int = 0  # the scheduler's count of runs, when it last gave one
+
+    def add(self, piece: Piece) -> None:
+        station = self.plan.stages[0].station
+        if self not in station.queues:
+            station.queues.append(self)
+        self.tokens += piece.batch.token_count
+        self.sequences += piece.batch.sequence_count
+        self.pieces[piece] = None
+
+    def discard(self, piece: Piece) -> None:
+        if self.pieces.pop(piece, self) is None:
+            self.tokens -= piece.batch.token_count
+            self.sequences -= piece.batch.sequence_count
+        if not self.pieces:
+            self.tokens = self.sequences = 0
+            if self in (queues := self.plan.stages[0].station.queues):
+                queues.remove(self)
+
+
+@dataclass(eq=False, slots=True)
+class Run:
+    """One batch on its way through a plan. With no pieces it is a probe, which only times it."""
+
+    plan: Plan
+    pieces: list[Piece]
+    tokens: int
+    sequences: int
+    step: int = 0
+    due: float = 0.0  # when its stage should end
+    host: Request | None = None  # whose caller runs it, in place of one of the engine's threads
+    carried: Any = None  # the engine's, from one stage to the next
+
+    @property
+    def stage(self) -> Stage:
+        return self.plan.stages[self.step]
