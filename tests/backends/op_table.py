@@ -127,16 +127,20 @@ def expected(case, lengths):
     return ReferenceBackend().compile(case.program(), 1 << 16).run(case.batch(lengths))
 
 
+def assert_rows_match(got, case, lengths, precision):
+    want = expected(case, lengths)
+    assert (got.dtype, got.shape) == (np.float32, want.shape)
+    errors = np.linalg.norm(got - want, axis=1) / np.linalg.norm(want, axis=1)
+    assert errors.max() <= TOLERANCE[precision], (
+        f"row {errors.argmax()} of lengths {lengths} is off by {errors.max():.2g}"
+    )
+
+
 def check(case, backend, shapes=SHAPES):
     """Run `case` on `backend`, and compare every row with the reference's."""
     lane = backend.compile(case.program(), max(map(sum, shapes)))
     try:
         for lengths in shapes:
-            got, want = lane.run(case.batch(lengths)), expected(case, lengths)
-            assert (got.dtype, got.shape) == (np.float32, want.shape)
-            errors = np.linalg.norm(got - want, axis=1) / np.linalg.norm(want, axis=1)
-            assert errors.max() <= TOLERANCE[backend.precision], (
-                f"row {errors.argmax()} of lengths {lengths} is off by {errors.max():.2g}"
-            )
+            assert_rows_match(lane.run(case.batch(lengths)), case, lengths, backend.precision)
     finally:
         lane.close()

@@ -17,6 +17,7 @@ from crosslane.backends.cuda.lowering import Span
 from crosslane.backends.cuda.staging import Bucket, bucket_size
 from crosslane.backends.cuda.tuning import is_right
 from crosslane.program import Activation
+from crosslane.program.cuts import cut, front_cut, tail_cut
 from tests.backends import op_table
 from tests.backends.compile_for_hopper import on_host
 
@@ -63,6 +64,15 @@ class InterpretedBackend(Backend):
 @pytest.mark.parametrize("case", op_table.CASES, ids=lambda case: case.name)
 def test_op_matches_the_reference(case, precision):
     op_table.check(case, InterpretedBackend(precision), [(70, 1, 33), (3, 9)])
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("choose", [front_cut, tail_cut])
+@pytest.mark.parametrize("case", op_table.CASES[-3:-1], ids=lambda case: case.name)
+def test_rows_go_out_of_one_part_and_into_the_next(case, choose):
+    program, batch = case.program(), case.batch((20, 3))
+    first, second = (InterpretedLane(p, "fp16", 32) for p in cut(program, choose(program)))
+    op_table.assert_rows_match(second.run(batch, first.run(batch)), case, (20, 3), "fp16")
 
 
 def operands(rows):

@@ -2,6 +2,7 @@
 
 import gc
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -89,3 +90,21 @@ def test_closing_gives_the_memory_back():
     taken = torch.cuda.memory_allocated() - before
     lane.close()
     assert torch.cuda.memory_allocated() <= before < before + taken
+
+
+@pytest.mark.parametrize("way", ["mapped", "copied"])
+def test_both_ports_carry_their_own_batches(way, monkeypatch):
+    from crosslane.backends.cuda import backend
+
+    monkeypatch.setattr(backend, "choices", lambda _: SimpleNamespace(get=lambda _: way))
+    lane = open_backends("cuda")[0].compile(ENCODER.program())
+
+    def run(lengths):
+        rows, timing = lane.run_timed(ENCODER.batch(lengths))
+        op_table.assert_rows_match(rows, ENCODER, lengths, "fp16")
+        assert timing.called < timing.started < timing.ended < timing.returned
+
+    with ThreadPoolExecutor(3) as threads:
+        list(threads.map(run, [BULK, *SHAPES] * 50))
+    assert {port for _, port in lane._runners} == {0, 1}
+    lane.close()

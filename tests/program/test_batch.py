@@ -27,3 +27,21 @@ def test_split_keeps_order_and_limits_and_fills_each_part(rows, max_tokens, max_
         assert part.token_count <= max_tokens or part.sequence_count == 1
         if following is not None and part.sequence_count < max_sequences:
             assert part.token_count + following.lengths[0] > max_tokens
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.lists(st.tuples(*[st.integers(0, 1)] * 2), min_size=1, max_size=2), min_size=1))
+def test_joining_keeps_every_sequence_and_distinct_keeps_one_of_each(sequences):
+    def contents(batch):
+        return [str(batch.slice(i, i + 1).tokens.tolist()) for i in range(batch.sequence_count)]
+
+    parts = [Batch.of([[id_ for id_, _ in sequence]]) for sequence in sequences]
+    for part, sequence in zip(parts, sequences, strict=True):
+        part.tokens[1] = [type_ for _, type_ in sequence]
+    batch = Batch.joined(parts)
+    assert contents(batch) == [contents(part)[0] for part in parts]
+
+    distinct, places = batch.distinct()
+    kept = contents(distinct)
+    assert kept == list(dict.fromkeys(contents(batch)))
+    assert [kept[place] for place in places or range(len(parts))] == contents(batch)
