@@ -31,6 +31,16 @@ class Outcome:
         return self.err
 
 
+@pytest.fixture(scope="session")
+def _profiles(tmp_path_factory):
+    return tmp_path_factory.mktemp("cache")
+
+
+@pytest.fixture(autouse=True)
+def _calibrating_apart(_profiles, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(_profiles))
+
+
 @pytest.fixture
 def cli(capfd, tmp_path, monkeypatch):
     """Runs the command in this process, in an empty folder."""

@@ -247,7 +247,7 @@ def test_version(cli):
 
 def test_every_flag_is_in_the_manual(cli):
     manual = (Path(__file__).parents[2] / "docs" / "cli.md").read_text()
-    for command in ["embed", "rerank", "classify", "devices"]:
+    for command in ["embed", "rerank", "classify", "plan", "devices"]:
         words = cli(command, "--help").out.replace(",", " ").split()
         flags = {word.rstrip(".") for word in words if word.startswith("--")}
         assert {flag for flag in flags if flag not in manual} == set()

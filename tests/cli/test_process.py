@@ -112,6 +112,33 @@ def test_a_terminal_gets_a_progress_bar_and_results_stay_apart(start, tiny, tmp_
     assert [json.loads(line)["row"] for line in out.splitlines()] == [0, 1]
 
 
+def test_a_terminal_sees_how_far_a_plan_has_got(start, tiny):
+    command = ["plan", tiny(), "--sizes", "8,20", "--json", *CPU]
+    shown, out, _ = on_a_terminal(start, *command, stream="stderr")
+    assert b"Timing 20 tokens" in shown
+    assert len(json.loads(out)["rows"]) == 2
+
+
+def test_a_trace_that_runs_out_of_room_does_not_cost_the_results(start, tiny, tmp_path):
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500))"
+    arguments = ["--text", "cat", "-o", "out.npy", "--trace", "t.json", *CPU]
+    _, err = start("embed", tiny(), *arguments, setup=limit).communicate()
+    assert err.startswith(b"error: cannot write the trace t.json: File too large")
+    assert [path.name for path in tmp_path.iterdir()] == ["out.npy"]
+
+
+@pytest.mark.parametrize(
+    ("stream", "role"), [("stdin", "the input"), ("stdout", "standard output")]
+)
+def test_a_trace_does_not_replace_a_redirected_stream(start, tmp_path, stream, role):
+    path = tmp_path / "a.txt"
+    path.write_text("cat\n")
+    with path.open("r+b") as file:
+        process = start("embed", "./no-model", "--trace", "a.txt", **{stream: file})
+    assert f"a.txt: it is {role}".encode() in process.communicate()[1]
+    assert path.read_text() == "cat\n"
+
+
 def test_it_does_not_wait_for_a_keyboard_unasked(start):
     _, _, err = on_a_terminal(start, "embed", "./no-model", stream="stdin")
     assert b"there is no input" in err
@@ -122,4 +149,4 @@ def test_a_plain_job_imports_nothing_slow(start, tiny):
     _, err = start("embed", tiny(), "-o", "out.npy", *CPU, setup=report).communicate(b"cat\n")
     modules = set(err.decode().split())
     assert "crosslane.jobs.runner" in modules
-    assert not modules & {"pyarrow", "rich.progress", "torch"}
+    assert not modules & {"pyarrow", "rich.progress", "torch", "matplotlib"}

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from types import FrameType
 
-from crosslane.cli.terminal import say
+from crosslane.cli.terminal import say, saying_warnings
 from crosslane.errors import CrosslaneError
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -14,7 +14,7 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 def main(arguments: Sequence[str] | None = None) -> None:
     try:
-        with _unwinding_on_signals():
+        with _unwinding_on_signals(), saying_warnings():
             from crosslane.cli.commands import app  # slow enough for a Ctrl-C to land in it
 
             app(arguments, prog_name="crosslane")

@@ -1,6 +1,5 @@
 """The commands. Each turns its flags into a task, and hands it on."""
 
-from functools import partial
 from typing import Annotated
 
 import typer
@@ -10,11 +9,14 @@ from crosslane.backends import list_devices
 from crosslane.cli import job
 from crosslane.cli import options as o
 from crosslane.cli.devices import as_json, as_text
-from crosslane.engine import DEFAULT_OVERLAP, load
+from crosslane.cli.loading import Loader
+from crosslane.cli.outputs import print_out
+from crosslane.cli.plan import run as run_plan
+from crosslane.cli.plan.sizes import parse_sizes
+from crosslane.engine import DEFAULT_OVERLAP
 from crosslane.errors import InputError
 from crosslane.jobs.reading import ReadOptions
 from crosslane.jobs.tasks import Classify, Embed, EmbedChunks, Rerank, Task
-from crosslane.jobs.writing.destination import open_destination, reporting
 
 app = typer.Typer(
     add_completion=False,
@@ -25,14 +27,9 @@ app = typer.Typer(
 )
 
 
-def _print(text: str) -> None:
-    with open_destination(None, None) as file, reporting(None):
-        file.write(f"{text}\n".encode())
-
-
 def _show_version(asked: bool) -> None:
     if asked:
-        _print(f"crosslane {__version__}")
+        print_out(f"crosslane {__version__}")
         raise typer.Exit
 
 
@@ -69,6 +66,9 @@ def embed(
     precision: o.Precision = "auto",
     threads: o.Threads = None,
     revision: o.Revision = None,
+    plan: o.Plan = "auto",
+    gpu_memory: o.GpuMemory = None,
+    trace: o.Trace = None,
 ) -> None:
     """Turn each text into a vector."""
     if prefix is not None:
@@ -84,8 +84,8 @@ def embed(
     else:
         raise InputError("--overlap is for chunks; add --long-text split, or leave it out")
     reading = ReadOptions(column, id_column, format_, encoding, delimiter, header_line, quoting)
-    load_model = partial(load, model, device, precision, threads, revision=revision)
-    job.run("Embedded", task, load_model, job.choose_input(input_, texts, reading), output)
+    loader = Loader(model, device, precision, threads, revision, gpu_memory, plan)
+    job.run("Embedded", task, loader, job.choose_input(input_, texts, reading), output, trace)
 
 
 @app.command()
@@ -108,12 +108,15 @@ def rerank(
     precision: o.Precision = "auto",
     threads: o.Threads = None,
     revision: o.Revision = None,
+    plan: o.Plan = "auto",
+    gpu_memory: o.GpuMemory = None,
+    trace: o.Trace = None,
 ) -> None:
     """Score how well each text answers a query. The scores stay in input order."""
     task = Rerank(job.from_shell(query, "--query"), raw, long_text)
     reading = ReadOptions(column, id_column, format_, encoding, delimiter, header_line, quoting)
-    load_model = partial(load, model, device, precision, threads, revision=revision)
-    job.run("Scored", task, load_model, job.choose_input(input_, texts, reading), output)
+    loader = Loader(model, device, precision, threads, revision, gpu_memory, plan)
+    job.run("Scored", task, loader, job.choose_input(input_, texts, reading), output, trace)
 
 
 @app.command()
@@ -134,12 +137,33 @@ def classify(
     precision: o.Precision = "auto",
     threads: o.Threads = None,
     revision: o.Revision = None,
+    plan: o.Plan = "auto",
+    gpu_memory: o.GpuMemory = None,
+    trace: o.Trace = None,
 ) -> None:
     """Give each text a probability for each of the model's labels."""
     task = Classify(long_text)
     reading = ReadOptions(column, id_column, format_, encoding, delimiter, header_line, quoting)
-    load_model = partial(load, model, device, precision, threads, revision=revision)
-    job.run("Classified", task, load_model, job.choose_input(input_, texts, reading), output)
+    loader = Loader(model, device, precision, threads, revision, gpu_memory, plan)
+    job.run("Classified", task, loader, job.choose_input(input_, texts, reading), output, trace)
+
+
+@app.command()
+def plan(
+    model: o.ModelName,
+    json: Annotated[bool, typer.Option("--json", help="Print a JSON object.")] = False,
+    plot: o.Plot = None,
+    sizes: o.Sizes = None,
+    device: o.Device = "auto",
+    precision: o.Precision = "auto",
+    threads: o.Threads = None,
+    revision: o.Revision = None,
+    gpu_memory: o.GpuMemory = None,
+    trace: o.Trace = None,
+) -> None:
+    """Time each way to place a model on the devices, over a range of batch sizes."""
+    loader = Loader(model, device, precision, threads, revision, gpu_memory)
+    run_plan(loader, parse_sizes(sizes), json, plot, trace)
 
 
 @app.command()
@@ -147,4 +171,4 @@ def devices(
     json: Annotated[bool, typer.Option("--json", help="Print a JSON array.")] = False,
 ) -> None:
     """List the devices, and say why one is unusable."""
-    _print((as_json if json else as_text)(list_devices()))
+    print_out((as_json if json else as_text)(list_devices()))

@@ -2,15 +2,13 @@
 
 import ctypes
 import os
-import signal
-import sys
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
+from crosslane.cli.loading import Loader
+from crosslane.cli.outputs import ending_if_the_reader_leaves, tracing
 from crosslane.cli.terminal import progress_bar, say, summary
-from crosslane.engine import Model
 from crosslane.errors import InputError
 from crosslane.jobs.reading import ReadOptions, Source, open_source, source_of
 from crosslane.jobs.runner import run_job
@@ -47,30 +45,30 @@ def from_shell(argument: str, flag: str) -> str:
 def run(
     verb: str,
     task: Task,
-    load_model: Callable[[], Model],
+    loader: Loader,
     input_: AbstractContextManager[Source],
     output: str | None,
+    trace: str | None,
 ) -> None:
     """The model loads last, so that a mistake in a path or a column is reported at once."""
     _keep_memory_level()
     path = _path(output)
-    try:
-        with (
-            input_ as source,
-            open_sink(path, source, chunked=isinstance(task, EmbedChunks)) as sink,
-            load_model() as model,
-            progress_bar(source, shares_stdout=path is None) as show,
-        ):
-            report = list(summary(verb, run_job(model, task, source, sink, show), source, model))
-            if isinstance(task, Classify) and path and path.suffix.lower() == ".npy":
-                report.insert(0, f"The columns are {', '.join(model.labels)}.")
-            prompt = task.prompt if isinstance(task, Embed | EmbedChunks) else None
-            if prompt is not None and not model.prompts[prompt]:
-                report.insert(
-                    0, f"The model has no {prompt} prompt, so nothing was added; see --prefix."
-                )
-    except BrokenPipeError:
-        sys.exit(128 + signal.SIGPIPE)
+    with (
+        ending_if_the_reader_leaves(),
+        input_ as source,
+        tracing(trace, path, source.file),  # ends after the sink, so cannot cost the results
+        open_sink(path, source, chunked=isinstance(task, EmbedChunks)) as sink,
+        loader.load() as model,
+        progress_bar(source, shares_stdout=path is None) as show,
+    ):
+        report = list(summary(verb, run_job(model, task, source, sink, show), source, model))
+        if isinstance(task, Classify) and path and path.suffix.lower() == ".npy":
+            report.insert(0, f"The columns are {', '.join(model.labels)}.")
+        prompt = task.prompt if isinstance(task, Embed | EmbedChunks) else None
+        if prompt is not None and not model.prompts[prompt]:
+            report.insert(
+                0, f"The model has no {prompt} prompt, so nothing was added; see --prefix."
+            )
     for line in report:
         say(line)
 

@@ -74,7 +74,11 @@ Quoting = Annotated[
 
 Device = Annotated[
     str,
-    Option(metavar="NAME", help="auto, cpu, cuda, cuda:N or reference."),
+    Option(
+        metavar="NAMES",
+        help="auto (the CPU and every GPU), or cpu, cuda, cuda:N or reference. "
+        "Join several with commas.",
+    ),
 ]
 Precision = Annotated[
     str,
@@ -87,6 +91,34 @@ Threads = Annotated[
 Revision = Annotated[
     str | None,
     Option(metavar="REF", help="A branch, tag or commit on the Hub."),
+]
+Plan = Annotated[
+    str,
+    Option(
+        metavar="NAME",
+        help="Where batches run: auto (wherever each finishes first), cpu, gpu, cpu+gpu, gpu+cpu, "
+        "or a name that `crosslane plan` shows.",
+    ),
+]
+GpuMemory = Annotated[
+    str | None,
+    Option(
+        metavar="SIZE",
+        help="The memory to take on each GPU, such as 4GiB.",
+        show_default="what the model needs",
+    ),
+]
+Trace = Annotated[
+    str | None, Option(metavar="FILE", help="Write a timeline, as JSON that Perfetto opens.")
+]
+
+Plot = Annotated[
+    str | None,
+    Option(metavar="FILE", help="Draw the times in a .png, .svg or .pdf. Needs the plot extra."),
+]
+Sizes = Annotated[
+    str | None,
+    Option(metavar="N,N,...", help="The batch sizes, in tokens.", show_default="8 to 32768"),
 ]
 
 LongTextOption = Annotated[

@@ -1,12 +1,15 @@
-"""What a job shows on standard error: messages, a progress bar and a summary."""
+"""What a command shows on standard error: messages, a progress bar and a summary."""
 
 from __future__ import annotations
 
+import logging
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
+
+from crosslane.cli.wording import count, listed, printable
 
 if TYPE_CHECKING:
     from crosslane.engine import Model
@@ -15,11 +18,29 @@ if TYPE_CHECKING:
 
 
 def say(message: str) -> None:
-    """One line. It may quote a file or a name, so nothing in it may command the terminal."""
-    line = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in message)
     if sys.stderr is not None:
         with suppress(OSError):
-            print(line, file=sys.stderr)
+            print(printable(message), file=sys.stderr)
+
+
+def say_on_a_terminal(message: str) -> None:
+    if os.isatty(2):
+        say(message)
+
+
+class _Saying(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(f"warning: {record.getMessage()}")
+
+
+@contextmanager
+def saying_warnings() -> Iterator[None]:
+    log, handler = logging.getLogger("crosslane"), _Saying(logging.WARNING)
+    log.addHandler(handler)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
 
 
 @contextmanager
@@ -45,10 +66,34 @@ def progress_bar(source: Source, *, shares_stdout: bool) -> Iterator[Callable[[T
         job = bar.add_task("", total=None if source.fraction_read() is None else 1)
 
         def show(tally: Tally) -> None:
-            description = f"{_count(tally.texts, 'text')}, {_rate(tally)}"
+            description = f"{count(tally.texts, 'text')}, {_rate(tally)}"
             bar.update(job, completed=source.fraction_read(), description=description)
 
         yield show
+
+
+@contextmanager
+def counting_off(steps: Sequence[str]) -> Iterator[Callable[[], None]]:
+    """Only on a terminal. It is drawn only between steps, so as not to disturb their timing."""
+    if not os.isatty(2):
+        yield lambda: None
+        return
+
+    from rich import progress
+    from rich.console import Console
+
+    with progress.Progress(
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TextColumn("{task.description}"),
+        console=Console(stderr=True),
+        auto_refresh=False,
+        transient=True,
+        redirect_stdout=False,
+    ) as bar:
+        left = iter(steps)
+        job = bar.add_task(next(left), total=len(steps))
+        yield lambda: bar.update(job, advance=1, description=next(left, ""), refresh=True)
 
 
 def summary(verb: str, tally: Tally, source: Source, model: Model) -> Iterator[str]:
@@ -56,21 +101,24 @@ def summary(verb: str, tally: Tally, source: Source, model: Model) -> Iterator[s
     yield from origin.decisions
     if origin.blanks:
         yield (
-            f"Skipped {_count(origin.blanks, 'blank line')}, starting at line "
+            f"Skipped {count(origin.blanks, 'blank line')}, starting at line "
             f"{origin.first_blank}; blank lines have no row in the output."
         )
     if tally.empty_texts:
-        yield f"Kept a row for {_count(tally.empty_texts, 'empty text')}."
+        yield f"Kept a row for {count(tally.empty_texts, 'empty text')}."
+    status = model.status()
+    for lane in status.lanes:
+        if lane.problem is not None:
+            yield f"The {lane.device} lane failed, and its work was done elsewhere: {lane.problem}"
+    used = {name for plan, batches in status.batches.items() if batches for name in plan.split("+")}
+    lanes = [lane for lane in status.lanes if lane.device in used] or status.lanes[:1]
+    devices = listed([f"{lane.device} in {lane.precision}" for lane in lanes])
     chunks = f" as {tally.rows:,} chunks" if tally.rows != tally.texts else ""
     limit = f" to {model.max_length:,} tokens" if tally.usage.truncated else ""
     yield (
-        f"{verb} {_count(tally.texts, 'text')}{chunks} on {model.device} in {model.precision} "
+        f"{verb} {count(tally.texts, 'text')}{chunks} on {devices} "
         f"({tally.seconds:.2f} s, {_rate(tally)}); {tally.usage.truncated:,} truncated{limit}."
     )
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def _rate(tally: Tally) -> str:

@@ -1,0 +1,31 @@
+"""The flags that say which model to load, and where."""
+
+from dataclasses import dataclass
+
+from crosslane.engine import Model, configure
+from crosslane.engine.arguments import byte_count
+from crosslane.engine.loading import open_model
+
+
+@dataclass(frozen=True)
+class Loader:
+    name: str
+    device: str
+    precision: str
+    threads: int | None
+    revision: str | None
+    gpu_memory: str | None
+    plan: str = "auto"
+
+    def load(self, *, keep_all: bool = False) -> Model:
+        size = self.gpu_memory
+        configure(gpu_memory=None if size is None else byte_count("--gpu-memory", size))
+        return open_model(
+            self.name,
+            self.device,
+            self.precision,
+            self.threads,
+            self.revision,
+            self.plan,
+            keep_all=keep_all,
+        )

@@ -1,0 +1,27 @@
+"""The batch sizes to time."""
+
+import re
+
+from crosslane.errors import InputError
+
+# Calibration times the powers of two from 16, so these test the cost model between its points.
+DEFAULT_SIZES = (8, 20, 50, 120, 300, 700, 1500, 3500, 9000, 20000, 32768)
+MOST_TOKENS, MOST_SIZES = 2**20, 64
+
+
+def parse_sizes(text: str | None) -> tuple[int, ...]:
+    """In rising order, each once."""
+    if text is None:
+        return DEFAULT_SIZES
+    sizes = set()
+    for part in map(str.strip, text.split(",")):
+        # A leading zero is most likely the end of a number like 1,000.
+        if not re.fullmatch(r"[1-9][0-9]{0,6}", part) or int(part) > MOST_TOKENS:
+            raise InputError(
+                f"--sizes takes token counts from 1 to {MOST_TOKENS}, not {part[:20]!r}; "
+                "put commas only between them, as in 8,64,1000"
+            )
+        sizes.add(int(part))
+    if len(sizes) > MOST_SIZES:
+        raise InputError(f"--sizes has {len(sizes):,} sizes; give at most {MOST_SIZES}")
+    return tuple(sorted(sizes))
