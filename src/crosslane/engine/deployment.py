@@ -24,6 +24,11 @@ class Deployment:
         self.max_sequences = max(plan.max_sequences for plan in self.plans)
         self.check = self.lanes[0].check
 
+    def __del__(self) -> None:
+        # Probes would keep a failed plan's lanes alive. A finalizer cannot take the engine's lock.
+        for plan in self.every_plan:
+            plan.retired = True
+
     def queued_tokens(self) -> int:
         tokens = 0
         for plan in self.every_plan:

@@ -80,7 +80,8 @@ class Scheduler:
         """After a DeviceError the plan is out of use, and its work goes to the others."""
         self._vacate(run, now)
         plan = run.plan
-        if not isinstance(error, DeviceError):
+        probing_fault = not run.pieces and plan.fault is not None  # any error leaves it out of use
+        if not isinstance(error, DeviceError) and not probing_fault:
             for piece in run.pieces:
                 self._settle(piece.request, error)
             return
@@ -110,6 +111,7 @@ class Scheduler:
 
     def retire(self, plan: Plan) -> None:
         """Its model is closed. What is still queued will fail on the closed lanes."""
+        plan.retired = True
         plan.stages[0].station.probes.pop(plan, None)
 
     @staticmethod
@@ -150,7 +152,7 @@ class Scheduler:
 
     def _probe_at(self, plan: Plan, when: float) -> None:
         station = plan.stages[0].station
-        if when < station.probes.get(plan, NEVER):
+        if when < station.probes.get(plan, NEVER) and not plan.retired:
             station.probes[plan] = when
             self.stirred.add(station)
 

@@ -50,6 +50,7 @@ class Plan:
     backoff: float = 0.0  # until it is tried again
     batches: int = 0  # that it has run for callers
     last_ended: float = -NEVER
+    retired: bool = False  # its model is closed or dropped, so no more probes are made
 
     def queue(self, batch: Batch) -> "Queue":
         """Short pieces queue apart from long ones, so as not to wait behind or inside them."""
