@@ -7,6 +7,7 @@ from benchmarks import BenchmarkError, avx2, commands, machine, suites
 from benchmarks.contestants import Contestant
 from benchmarks.models import find_checkpoints
 from benchmarks.options import Options, parse
+from benchmarks.pipeline.series import Series
 from benchmarks.processes import Launcher
 from benchmarks.races import Race, Track
 from benchmarks.report import Report
@@ -32,6 +33,8 @@ class Benchmark:
             context["cpu targets"] += ", with both sides held to AVX2"
         elif not has_amx or not self._amx:
             context["cpu targets"] += ", with both sides free to use what this CPU has"
+        if options.accelerator != "cuda":
+            context["dry run"] = "NumPy stands in for the pipeline's GPU; its figures mean nothing"
         context["command"] = " ".join(["python -m benchmarks", *sys.argv[1:]])
         context["logs"] = str(logs)
         self._report = Report(context, options.json)
@@ -50,6 +53,8 @@ class Benchmark:
                 self._scaling()
             elif suite in suites.STARTUP_SUITES:
                 self._startup(suite)
+        series = Series(self._options, self._launcher, self._report, self._has_gpu)
+        series.run(chosen, self._checkpoints)
         figures = self._report.figures.values()
         if not figures:
             raise BenchmarkError("nothing ran; check --only and --models against these suites")

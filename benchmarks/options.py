@@ -19,6 +19,8 @@ class Options(argparse.Namespace):
     timeout: float
     targets: str | None
     avx2: bool
+    accelerator: str
+    hog_sleeps: bool
     json: Path | None
     minilm: Path | None
     tokenizer: Path | None
@@ -46,6 +48,13 @@ def parse(arguments: list[str] | None = None) -> Options:
     targets = parser.add_mutually_exclusive_group().add_argument
     targets("--targets", choices=["amx", "avx2"], help="whose peers and targets (this CPU's)")
     targets("--avx2", action="store_true", help="hide all that is newer than AVX2 from both sides")
+    add(
+        "--accelerator",
+        choices=["cuda", "reference"],
+        default="cuda",
+        help="of the pipeline suites; reference is a dry run with no GPU",
+    )
+    add("--hog-sleeps", action="store_true", help="the GPU's other user does not spin on a CPU")
     add("--json", type=Path, metavar="FILE", help="save the figures here as they come")
     add("--minilm", type=_path, metavar="DIR", help="a copy of all-MiniLM-L6-v2; no download")
     add("--tokenizer", type=_path, metavar="DIR", help="holds its tokenizer.json; no download")

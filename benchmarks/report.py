@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
@@ -13,6 +13,7 @@ class Report:
     def __init__(self, context: dict[str, str], path: Path | None) -> None:
         self.figures: dict[Key, Figure] = {}
         self._targets: list[Target] = []
+        self._tables: dict[str, Sequence[tuple[str, ...]]] = {}
         self._context = context
         self._path = path
         self._start = time.monotonic()
@@ -22,13 +23,23 @@ class Report:
     def note(self, text: str) -> None:
         print(f"\n[{time.monotonic() - self._start:.0f} s] {text}", flush=True)
 
-    def add(self, figures: Mapping[Key, Figure], targets: Iterable[Target]) -> None:
-        """Record the figures of one piece of work on one model."""
+    def add(
+        self,
+        figures: Mapping[Key, Figure],
+        targets: Iterable[Target],
+        table: Sequence[tuple[str, ...]] = (),
+    ) -> None:
+        """Record the figures of one piece of work on one model, and the table behind them."""
+        work, model, _ = next(iter(figures))
+        title = f"{work}: {model}"
         self.figures |= figures
         self._targets += targets
+        if table:
+            self._tables[title] = table
         self._save()
-        work, model, _ = next(iter(figures))
-        self.note(f"{work}: {model}")
+        self.note(title)
+        if table:
+            print(_table(table), end="\n\n")
         rows = [_figure_row(key, figure) for key, figure in figures.items()]
         print(_table(rows), flush=True)
 
@@ -41,16 +52,15 @@ class Report:
         verdict = target.judge(self.figures)
 
         def show(value: float) -> str:
-            return (
-                show_cost(value, Unit.SECONDS) if target.rule is Rule.CEILING else f"{value:.2f}x"
-            )
+            return f"{value:.2f}x" if target.rivals else show_cost(value, target.unit)
 
         against = ""
         if verdict.rival is not None:
             same_work = verdict.rival.work == target.ours.work
             against = verdict.rival.contestant if same_work else verdict.rival.work
         result = "" if verdict.value is None else show(verdict.value)
-        bound = f"{'>=' if target.rule is Rule.SPEEDUP else '<='} {show(target.bound)}"
+        at_least = target.rule in (Rule.SPEEDUP, Rule.FLOOR)
+        bound = f"{'>=' if at_least else '<='} {show(target.bound)}"
         return (*target.ours, result, bound, verdict.outcome, against)
 
     def _save(self) -> None:
@@ -59,6 +69,7 @@ class Report:
                 "context": self._context,
                 "figures": [key._asdict() | asdict(item) for key, item in self.figures.items()],
                 "targets": [asdict(t) | asdict(t.judge(self.figures)) for t in self._targets],
+                "tables": self._tables,
             }
             draft = Path(f"{self._path}.draft")
             draft.write_text(json.dumps(content, indent=2) + "\n")
@@ -73,13 +84,17 @@ def show_cost(cost: float, unit: Unit) -> str:
             return f"{1e-6 / cost:.2f} Mtok/s" if cost <= 1e-6 else f"{1e-3 / cost:.2f} ktok/s"
         case Unit.BYTES:
             return f"{cost / 2**20:.0f} MiB"
+        case Unit.SHARE:
+            return f"{cost:.1%}"
+        case Unit.PER_SECOND:
+            return f"{cost:,.0f}/s"
 
 
 def _figure_row(key: Key, figure: Figure) -> tuple[str, ...]:
     cost = spread = ""
     if figure.cost is not None:
         cost = show_cost(figure.cost, figure.unit)
-        if len(figure.rounds) > 1:
+        if len(figure.rounds) > 1 and figure.cost:
             spread = f"spread {(max(figure.rounds) - min(figure.rounds)) / figure.cost:.0%}"
     cosine = "" if figure.cosine is None else f"cosine {figure.cosine:.6f}"
     remarks = [figure.setting] if figure.setting else []

@@ -22,11 +22,13 @@ class Unit(StrEnum):
     SECONDS = "s"
     SECONDS_PER_TOKEN = "s/token"
     BYTES = "bytes"
+    SHARE = "share"
+    PER_SECOND = "1/s"
 
 
 @dataclass
 class Figure:
-    """A median cost, where less is better, or the problem that there is in place of one."""
+    """A median, or the problem that there is in place of one. Less is better, but for a FLOOR."""
 
     cost: float | None = None
     unit: Unit = Unit.SECONDS
@@ -41,6 +43,7 @@ class Rule(StrEnum):
     SPEEDUP = "speedup"  # the best rival's cost over ours is at least the bound
     GROWTH = "growth"  # our cost over the rival's is at most the bound
     CEILING = "ceiling"  # our cost is at most the bound
+    FLOOR = "floor"  # our figure, a rate or a share, is at least the bound
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,7 @@ class Target:
     rule: Rule
     bound: float
     rivals: tuple[Key, ...] = ()
+    unit: Unit = Unit.SECONDS  # of a ceiling or a floor
 
     def judge(self, figures: Mapping[Key, Figure]) -> Verdict:
         """With a rival absent, a target can be missed but not met."""
@@ -70,6 +74,8 @@ class Target:
         ours = costs[self.ours]
         if self.rule is Rule.CEILING:
             return Verdict("met" if ours <= self.bound else "missed", ours)
+        if self.rule is Rule.FLOOR:
+            return Verdict("met" if ours >= self.bound else "missed", ours)
         rival = min(present, key=costs.__getitem__)
         value = costs[rival] / ours if self.rule is Rule.SPEEDUP else ours / costs[rival]
         if value < self.bound if self.rule is Rule.SPEEDUP else value > self.bound:

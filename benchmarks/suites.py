@@ -15,8 +15,21 @@ from benchmarks.workloads import Workload
 CPU_SUITES = ("cpu-query", "cpu-bulk")
 GPU_SUITES = ("gpu-query", "gpu-bulk", "gpu-text")
 STARTUP_SUITES = ("cpu-startup", "gpu-startup")
-SUITES = (*CPU_SUITES, *GPU_SUITES, "scaling", *STARTUP_SUITES)
-GROUPS = {"cpu": CPU_SUITES, "gpu": GPU_SUITES, "startup": STARTUP_SUITES}
+# They share loads. The heavy ones come last, as the router remembers its timings for a while.
+PIPELINE_SUITES = (
+    "pipeline-router",
+    "pipeline-overhead",
+    "pipeline-contended",
+    "pipeline-bulk",
+    "pipeline-async",
+)
+SUITES = (*CPU_SUITES, *GPU_SUITES, "scaling", *STARTUP_SUITES, *PIPELINE_SUITES)
+GROUPS = {
+    "cpu": CPU_SUITES,
+    "gpu": GPU_SUITES,
+    "startup": STARTUP_SUITES,
+    "pipeline": PIPELINE_SUITES,
+}
 GAP_SECONDS = 0.010
 
 OURS_FP32 = Contestant("crosslane", "cpu", "fp32")

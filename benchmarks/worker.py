@@ -9,22 +9,25 @@ import time
 import traceback
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
+from pkgutil import resolve_name
 from typing import Any
 
 from benchmarks import BenchmarkError, explain
 from benchmarks.processes import Launcher
-from benchmarks.timing import Runner
 
 
 class Worker:
-    """Calls a `Runner` in another process. After a crash or a hang, each reply repeats why."""
+    """Calls a `runner` in another process. After a crash or a hang, each reply repeats why."""
 
-    def __init__(self, launcher: Launcher, name: str) -> None:
+    def __init__(
+        self, launcher: Launcher, name: str, runner: str = "benchmarks.timing:Runner"
+    ) -> None:
         self._launcher = launcher
         self._connection, theirs = Pipe()
         with theirs:
             handle = theirs.fileno()
-            self._process = launcher.python(name, ["-m", __name__, str(handle)], pass_fds=[handle])
+            arguments = ["-m", __name__, str(handle), runner]
+            self._process = launcher.python(name, arguments, pass_fds=[handle])
         self._problem: BenchmarkError | None = None
 
     def call(self, method: str, *arguments: object) -> Any:
@@ -65,8 +68,7 @@ class Worker:
         self.close(self._process.failure())
 
 
-def _serve(connection: Connection) -> None:
-    runner = Runner()
+def _serve(connection: Connection, runner: object) -> None:
     while True:
         method, arguments = connection.recv()
         try:
@@ -78,4 +80,4 @@ def _serve(connection: Connection) -> None:
 
 
 if __name__ == "__main__":
-    _serve(Connection(int(sys.argv[1])))
+    _serve(Connection(int(sys.argv[1])), resolve_name(sys.argv[2])())

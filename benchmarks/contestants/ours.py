@@ -24,7 +24,7 @@ class Crosslane:
 
         def call():
             (vectors,) = run_batch(deployment, batch)
-            _rows.normalize(vectors)
+            _rows.deliver(vectors, vectors, 0, True)
             return vectors
 
         return call
