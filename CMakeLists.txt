@@ -20,6 +20,6 @@ install(TARGETS _wordpiece LIBRARY DESTINATION crosslane/engine)
 nanobind_add_module(_rows NOMINSIZE native/rows/module.cpp)
 install(TARGETS _rows LIBRARY DESTINATION crosslane/program)
 
-nanobind_add_module(_link native/cuda/module.cpp)
+nanobind_add_module(_link NOMINSIZE native/cuda/module.cpp)
 target_link_libraries(_link PRIVATE ${CMAKE_DL_LIBS})
 install(TARGETS _link LIBRARY DESTINATION crosslane/backends/cuda)

@@ -4,6 +4,7 @@
 #include <climits>
 #include <cstring>
 
+#include "../clock.hpp"
 #include "team.hpp"
 
 namespace crosslane {
@@ -16,6 +17,8 @@ constexpr int kGroupTokens = 256;
 constexpr int kSmallestGroup = 64;
 // A team grows beyond a query's by one thread for this many rows.
 constexpr int kRowsPerSeat = 8;
+// The weights that a core can keep: the L2 of a Xeon with AMX.
+constexpr size_t kCachedBytes = 2 << 20;
 
 constexpr size_t ceil_div(size_t a, size_t b) { return (a + b - 1) / b; }
 constexpr size_t round_up(size_t a, size_t b) { return ceil_div(a, b) * b; }
@@ -55,6 +58,25 @@ void Lane::finish(Slot result, Rows rows, int width, size_t arena_row_bytes) {
   arena_bytes_ = round_up(std::max(max_length_, kGroupTokens), kBand) * arena_row_bytes;
   scratch_ = working_.take(pool_->size() * scratch_bytes_);
   arenas_ = working_.take(pool_->size() * arena_bytes_);
+  drill_ = make_drill();
+}
+
+std::shared_ptr<const Drill> Lane::make_drill() const {
+  Drill drill{{}, kernels_.exercise};
+  const Group group{};
+  size_t bytes = 0;
+  for (int seat = 0; seat < query_seats_; ++seat) {
+    auto& weights = drill.weights.emplace_back();
+    for (const Entry& entry : steps_) {
+      if (auto* linear = std::get_if<LinearStep>(&entry.step)) {
+        weights.push_back(
+            kernels_.linear_weights(*linear, {group, kBand, seat, query_seats_, nullptr}));
+        bytes += weights.back().end - weights.back().begin;
+      }
+    }
+  }
+  const bool fits = bytes > 0 && bytes <= query_seats_ * kCachedBytes;
+  return fits ? std::make_shared<Drill>(std::move(drill)) : nullptr;
 }
 
 size_t Lane::result_rows(const Batch& batch) const {
@@ -63,7 +85,9 @@ size_t Lane::result_rows(const Batch& batch) const {
 
 // A batch that goes to a team has under `max_length` or under a group's tokens for each thread, and
 // so fits in the arenas.
-void Lane::run(const Batch& batch, float* out) {
+double Lane::run(const Batch& batch, float* out) {
+  const auto turn = take_turn(turn_);
+  const double started = now();
   int longest = 0;
   for (int i = 0; i < batch.sequences; ++i) {
     longest = std::max(longest, batch.offsets[i + 1] - batch.offsets[i]);
@@ -74,6 +98,7 @@ void Lane::run(const Batch& batch, float* out) {
   } else {
     run_as_team(batch, out);
   }
+  return started;
 }
 
 Group Lane::group_of(const Batch& batch, int begin, int end, std::byte* arena) const {

@@ -45,8 +45,14 @@ class Lane {
   size_t result_rows(const Batch& batch) const;
   size_t result_width() const { return result_width_; }
 
-  // The batch must be valid for the steps: backends/base.py checks that.
-  void run(const Batch& batch, float* out);
+  // The batch must be valid for the steps: backends/base.py checks that. Callers take turns.
+  // Returns when this one's began.
+  double run(const Batch& batch, float* out);
+
+  // Keep a query's team ready for so long, if its caches can hold the weights.
+  void stand_by(double seconds) {
+    if (drill_) pool_->stand_by(seconds, drill_);
+  }
 
  private:
   struct Entry {
@@ -57,6 +63,7 @@ class Lane {
     int begin, end;
   };
 
+  std::shared_ptr<const Drill> make_drill() const;
   Group group_of(const Batch& batch, int begin, int end, std::byte* arena) const;
   void run_as_team(const Batch& batch, float* out);
   Bytes next_weights(size_t first, const Group& group, int part, int parts) const;
@@ -72,6 +79,8 @@ class Lane {
   std::vector<Entry> steps_;
 
   int query_seats_ = 1;
+  std::shared_ptr<const Drill> drill_;
+  std::mutex turn_;
 
   Slot result_{};
   Rows result_rows_{};

@@ -12,6 +12,7 @@
 
 #include "../clock.hpp"
 #include "../unlocked.hpp"
+#include "../view.hpp"
 #include "isa.hpp"
 #include "lane.hpp"
 #include "pack.hpp"
@@ -22,8 +23,6 @@ namespace crosslane {
 namespace {
 
 using Floats = nb::ndarray<const float, nb::c_contig, nb::device::cpu>;
-using Ints = nb::ndarray<const int32_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
-using Tokens = nb::ndarray<const int32_t, nb::shape<3, -1>, nb::device::cpu>;
 
 // A lane, with the Python arrays that its steps point into.
 struct BoundLane : Lane {
@@ -84,30 +83,24 @@ void add_pool(BoundLane& lane, const std::vector<Slot>& out, Slot x, int width,
   lane.add(Rows::sequences, step);
 }
 
-// Returns the result, and when the work on it started and ended.
-std::tuple<nb::ndarray<nb::numpy, float>, double, double> run(BoundLane& lane, Tokens tokens,
-                                                              Ints offsets, int pool_from,
-                                                              std::optional<Floats> input) {
-  if (tokens.shape(1) > 1 && tokens.stride(1) != 1) {
-    throw std::invalid_argument("each row of a batch's tokens must be contiguous");
-  }
-  const int32_t* ids = tokens.data();
-  const Batch batch{{ids, ids + tokens.stride(0), ids + 2 * tokens.stride(0)},
-                    offsets.data(),
+// Fills `result`. Returns when the batch was launched, and when the work on it started and ended.
+std::tuple<double, double, double> run(BoundLane& lane, nb::handle tokens_in, nb::handle offsets_in,
+                                       int pool_from, std::optional<Floats> input,
+                                       nb::handle result) {
+  const View<const int32_t> tokens(tokens_in), offsets(offsets_in);
+  const View<float> out(result);
+  require(tokens.rows == 3 && offsets.width > 1, "not a batch");
+  const Batch batch{{tokens[0], tokens[1], tokens[2]},
+                    offsets[0],
                     input ? input->data() : nullptr,
-                    int(offsets.size()) - 1,
+                    int(offsets.width) - 1,
                     pool_from};
-  const size_t rows = lane.result_rows(batch), width = lane.result_width();
-  float* out = new float[rows * width];
-  nb::capsule owner(out, [](void* data) noexcept { delete[] static_cast<float*>(data); });
-  double started, ended;
-  {
-    Unlocked unlocked;
-    started = now();
-    lane.run(batch, out);
-    ended = now();
-  }
-  return {nb::ndarray<nb::numpy, float>(out, {rows, width}, owner), started, ended};
+  require(out.rows == lane.result_rows(batch) && out.width == lane.result_width() &&
+              (out.rows == 1 || out[1] == out[0] + out.width),
+          "the result has another shape");
+  Unlocked unlocked;
+  const double launched = now(), started = lane.run(batch, out[0]);
+  return {launched, started, now()};
 }
 
 }  // namespace
@@ -159,7 +152,8 @@ NB_MODULE(_native, m) {
            nb::arg().none(), nb::arg())
       .def("add_pool", add_pool)
       .def("finish", &BoundLane::finish)
-      .def("run", run, nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+      .def("stand_by", &BoundLane::stand_by)
+      .def("run", run, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg());
 }
 
 }  // namespace crosslane

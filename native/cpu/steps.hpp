@@ -118,6 +118,7 @@ struct Kernels {
   bool saturating_pairs;  // two neighbouring i8 products are summed in 16 bits
   void (*enter)();        // each thread calls these around a forward pass
   void (*leave)();
+  void (*exercise)();  // keeps the matrix unit powered
   void (*embed)(const EmbedStep&, const Task&);
   void (*input)(const InputStep&, const Task&);
   void (*norm)(const NormStep&, const Task&);

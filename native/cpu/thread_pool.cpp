@@ -6,16 +6,21 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <chrono>
 #include <condition_variable>
 #include <mutex>
 #include <thread>
+
+#include "../clock.hpp"
 
 namespace crosslane {
 namespace {
 
 // Long enough to span the tokenizing between two queries that come back to back.
-constexpr std::chrono::microseconds kSpinTime(300);
+constexpr double kSpinTime = 300e-6;
+constexpr double kTurnSpinTime = 2e-3;
+constexpr double kAcceptTime = 20e-6;  // within which a thread that is standing by takes a job
+constexpr int kLinesAtOnce = 64;       // of a drill, between two looks for a job
+constexpr int kLooksBetweenYields = 32;
 
 std::atomic<int> forks;
 [[maybe_unused]] const int fork_hook = pthread_atfork(nullptr, nullptr, [] { ++forks; });
@@ -41,9 +46,22 @@ int current_cpu() {
 #endif
 }
 
+struct Standby {
+  std::shared_ptr<const Drill> current() {
+    if (now() >= until) return nullptr;
+    std::lock_guard lock(mutex);
+    return drill;
+  }
+
+  std::atomic<double> until = 0;
+  std::mutex mutex;
+  std::shared_ptr<const Drill> drill;
+};
+
 class alignas(kUnshared) Worker {
  public:
-  Worker(int seat, std::vector<int> cpus) : thread_([=, this] { serve(seat, cpus); }) {}
+  Worker(int seat, std::vector<int> cpus, Standby& standby)
+      : standby_(standby), thread_([=, this] { serve(seat, cpus); }) {}
 
   ~Worker() {
     signal(kQuit);
@@ -55,13 +73,18 @@ class alignas(kUnshared) Worker {
     signal(kOffered);
   }
 
-  // Take back an offer that is still open, or else wait for the job to end.
-  void withdraw() {
+  // Take back an offer that is still open after `patience`, or else wait for the job to end.
+  // Returns whether the job was run.
+  bool withdraw(double patience = 0) {
+    if (patience) {
+      for (const double until = now() + patience; state_ == kOffered && now() < until;) relax();
+    }
     State offered = kOffered;
-    if (state_.compare_exchange_strong(offered, kIdle)) return;
+    if (state_.compare_exchange_strong(offered, kIdle)) return false;
     for (int spins = 0; state_.load(std::memory_order_acquire) != kIdle; ++spins) {
       spins < 1000 ? relax() : std::this_thread::yield();
     }
+    return true;
   }
 
  private:
@@ -76,16 +99,34 @@ class alignas(kUnshared) Worker {
     wake_.notify_one();
   }
 
-  void await_signal() {
-    const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
-    for (int spins = 1; state_.load(std::memory_order_relaxed) == kIdle; ++spins) {
+  bool idle() const { return state_.load(std::memory_order_relaxed) == kIdle; }
+
+  void await_signal(int seat) {
+    const double deadline = now() + kSpinTime;
+    for (int spins = 1; idle(); ++spins) {
       relax();
-      if (spins % 32 || std::chrono::steady_clock::now() < deadline) continue;
+      if (spins % 32 || now() < deadline) continue;
+      if (auto drill = standby_.current(); drill && size_t(seat) < drill->weights.size()) {
+        go_through(*drill, seat);
+        continue;
+      }
       std::unique_lock lock(mutex_);
       asleep_ = true;
       if (state_ == kIdle) wake_.wait(lock);
       asleep_ = false;
       return;
+    }
+  }
+
+  // It yields often, so that any other thread that wants this CPU gets it.
+  void go_through(const Drill& drill, int seat) const {
+    int looks = 0;
+    for (auto [at, end] : drill.weights[seat]) {
+      while (at < end && idle()) {
+        for (int i = 0; i < kLinesAtOnce; ++i, at += kLine) __builtin_prefetch(at, 0, 2);
+        drill.exercise();
+        if (++looks % kLooksBetweenYields == 0) std::this_thread::yield();
+      }
     }
   }
 
@@ -96,7 +137,7 @@ class alignas(kUnshared) Worker {
     pthread_sigmask(SIG_BLOCK, &all, nullptr);
     stay_within(cpus);
     while (true) {
-      await_signal();
+      await_signal(seat);
       State seen = kOffered;
       if (state_.compare_exchange_strong(seen, kWorking)) {
         (*job_)(seat);
@@ -112,15 +153,26 @@ class alignas(kUnshared) Worker {
   const ThreadPool::Job* job_ = nullptr;
   std::mutex mutex_;
   std::condition_variable wake_;
+  Standby& standby_;
   std::thread thread_;  // last, so that the rest exists when it starts
 };
 
 }  // namespace
 
+std::unique_lock<std::mutex> take_turn(std::mutex& mutex) {
+  std::unique_lock lock(mutex, std::try_to_lock);
+  for (const double until = lock ? 0 : now() + kTurnSpinTime; !lock;) {
+    std::this_thread::yield();
+    now() < until ? void(lock.try_lock()) : lock.lock();
+  }
+  return lock;
+}
+
 // Threads do not survive a fork, and locks may be left held. A child abandons the whole crew.
 struct ThreadPool::Crew {
   const int fork = forks;
   std::mutex turn;
+  Standby standby;
   std::vector<std::unique_ptr<Worker>> workers;  // by seat, started on first use
 };
 
@@ -140,9 +192,16 @@ ThreadPool::Crew& ThreadPool::crew() {
   return *crew;
 }
 
+void ThreadPool::stand_by(double seconds, std::shared_ptr<const Drill> drill) {
+  Standby& standby = crew().standby;
+  std::lock_guard lock(standby.mutex);
+  standby.drill = std::move(drill);
+  standby.until = now() + seconds;
+}
+
 void ThreadPool::run(int seats, const Job& job) {
   Crew& crew = this->crew();
-  std::lock_guard turn(crew.turn);
+  const auto turn = take_turn(crew.turn);
 
   // The caller sits in for the thread that is pinned where it runs, so the two never compete.
   const bool pinned = int(cpus_.size()) == size_;
@@ -150,15 +209,19 @@ void ThreadPool::run(int seats, const Job& job) {
       pinned ? std::find(cpus_.begin(), cpus_.end(), current_cpu()) - cpus_.begin() : 0;
   const int own = std::min(here, seats - 1);
 
+  // From any other CPU, it leaves even that seat to a thread that has the weights in its cache.
+  const bool yields_seat = here >= seats && now() < crew.standby.until;
+
   crew.workers.resize(size_);
   for (int seat = 0; seat < seats; ++seat) {
-    if (seat == own || crew.workers[seat]) continue;
-    crew.workers[seat] = std::make_unique<Worker>(seat, pinned ? std::vector{cpus_[seat]} : cpus_);
+    if ((seat == own && !yields_seat) || crew.workers[seat]) continue;
+    const auto& cpus = pinned ? std::vector{cpus_[seat]} : cpus_;
+    crew.workers[seat] = std::make_unique<Worker>(seat, cpus, crew.standby);
   }
   for (int seat = 0; seat < seats; ++seat) {
-    if (seat != own) crew.workers[seat]->offer(job);
+    if (seat != own || yields_seat) crew.workers[seat]->offer(job);
   }
-  job(own);
+  if (!yields_seat || !crew.workers[own]->withdraw(kAcceptTime)) job(own);
   for (int seat = 0; seat < seats; ++seat) {
     if (seat != own) crew.workers[seat]->withdraw();
   }

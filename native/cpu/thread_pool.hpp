@@ -4,7 +4,10 @@
 #include <atomic>
 #include <functional>
 #include <memory>
+#include <mutex>
 #include <vector>
+
+#include "steps.hpp"
 
 namespace crosslane {
 
@@ -18,6 +21,16 @@ inline void relax() {
   asm volatile("yield");
 #endif
 }
+
+// Spins a while first: behind a query, the wait is shorter than a thread takes to wake.
+std::unique_lock<std::mutex> take_turn(std::mutex& mutex);
+
+// What an idle team does so that its next query runs as fast as one that follows another.
+struct Drill {
+  std::vector<std::vector<Bytes>>
+      weights;  // by seat. They are only prefetched, so they may be gone.
+  void (*exercise)();
+};
 
 class ThreadPool {
  public:
@@ -33,6 +46,9 @@ class ThreadPool {
   // sleeping thread: one that wakes after the caller has finished does not run the job at all. So
   // a job must get done whichever seats turn up. Callers take turns.
   void run(int seats, const Job& job);
+
+  // For so long, threads that would sleep after a job go through the drill instead.
+  void stand_by(double seconds, std::shared_ptr<const Drill> drill);
 
  private:
   struct Crew;

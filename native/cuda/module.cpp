@@ -12,6 +12,7 @@
 #include "../clock.hpp"
 #include "../unlocked.hpp"
 #include "driver.hpp"
+#include "staging.hpp"
 
 namespace nb = nanobind;
 
@@ -139,6 +140,9 @@ NB_MODULE(_link, m) {
              stream.turn.lock();
            })
       .def("__exit__", [](Stream& stream, nb::args) { stream.turn.unlock(); });
+  nb::class_<Stager>(m, "Stager")
+      .def(nb::init<nb::handle, nb::handle, nb::handle, nb::handle, int>())
+      .def("stage", &Stager::stage);
   nb::class_<Port>(m, "Port")
       .def(nb::init<std::shared_ptr<Stream>, Handle, Handle, Handle, Handle, Handle>())
       .def("run", &Port::run);

@@ -1,110 +1,113 @@
-// The passes over a call's tokens and results that every query makes.
+// The passes over a call's tokens and results that every query makes. _rows.pyi describes them.
 //
-// NumPy gives up the GIL even for one vector, and getting it back from a busy event loop costs far
-// more than the arithmetic. These keep it unless the array is large.
+// NumPy gives up the GIL even for one vector, and getting it back from a busy thread costs far more
+// than the arithmetic. These keep it unless the array is large.
 #include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
 #include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
 
 #include <algorithm>
 #include <bit>
 #include <cmath>
 #include <optional>
-#include <stdexcept>
+#include <unordered_set>
 
 #include "../unlocked.hpp"
+#include "../view.hpp"
 
 namespace nb = nanobind;
 
 namespace crosslane {
 namespace {
 
-template <class T>
-using Matrix = nb::ndarray<T, nb::ndim<2>, nb::device::cpu>;
-using Offsets = nb::ndarray<const int32_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
-
-constexpr size_t kLarge = 1 << 18;    // values: about 0.1 ms of work
+constexpr size_t kLarge = 1 << 16;    // values
 constexpr double kLeastNorm = 1e-12;  // so that a zero vector stays zero
 
-// Calls `visit(index, row)` for each row, until it returns false.
-template <class T>
-void for_rows(const Matrix<T>& matrix, auto visit) {
-  if (matrix.shape(0) && matrix.shape(1) > 1 && matrix.stride(1) != 1) {
-    throw std::invalid_argument("each row must be contiguous");
-  }
-  std::optional<Unlocked> unlocked;
-  if (matrix.size() > kLarge) unlocked.emplace();
-  for (size_t i = 0; i < matrix.shape(0) && visit(i, matrix.data() + i * matrix.stride(0));) ++i;
-}
-
-std::optional<size_t> first_not_finite(Matrix<const float> rows) {
+bool is_finite(const float* row, size_t width) {
   constexpr int32_t kExponent = 0x7f800000;
-  const size_t width = rows.shape(1);
-  std::optional<size_t> found;
-  for_rows(rows, [&](size_t index, const float* row) {
-    int32_t bad = 0;
-    for (size_t i = 0; i < width; ++i) {
-      bad |= (std::bit_cast<int32_t>(row[i]) & kExponent) == kExponent;
-    }
-    if (bad) found = index;
-    return !bad;
-  });
-  return found;
+  int32_t bad = 0;
+  for (size_t i = 0; i < width; ++i) {
+    bad |= (std::bit_cast<int32_t>(row[i]) & kExponent) == kExponent;
+  }
+  return !bad;
 }
 
 // The sums are in fp64, where no square overflows.
-void normalize(Matrix<float> rows) {
-  const size_t width = rows.shape(1);
-  for_rows(rows, [&](size_t, float* row) {
-    double sums[8] = {}, sum = 0;
-    size_t i = 0;
-    for (; i + 8 <= width; i += 8) {
-      for (int j = 0; j < 8; ++j) sums[j] += double(row[i + j]) * row[i + j];
-    }
-    for (; i < width; ++i) sum += double(row[i]) * row[i];
-    for (double part : sums) sum += part;
-    const float scale = 1 / std::max(std::sqrt(sum), kLeastNorm);
-    for (i = 0; i < width; ++i) row[i] *= scale;
-    return true;
-  });
+double norm(const float* row, size_t width) {
+  double sums[8] = {}, sum = 0;
+  size_t i = 0;
+  for (; i + 8 <= width; i += 8) {
+    for (int j = 0; j < 8; ++j) sums[j] += double(row[i + j]) * row[i + j];
+  }
+  for (; i < width; ++i) sum += double(row[i]) * row[i];
+  for (double part : sums) sum += part;
+  return std::sqrt(sum);
 }
 
-// Seen as unsigned, a negative index is a huge one.
-std::optional<std::pair<size_t, int32_t>> first_outside(
-    Matrix<const int32_t> tokens, std::tuple<uint32_t, uint32_t, uint32_t> sizes) {
-  if (tokens.shape(0) != 3) throw std::invalid_argument("tokens have three rows");
-  const uint32_t size[] = {std::get<0>(sizes), std::get<1>(sizes), std::get<2>(sizes)};
-  const size_t count = tokens.shape(1);
-  std::optional<std::pair<size_t, int32_t>> found;
-  for_rows(tokens, [&](size_t index, const int32_t* row) {
-    uint32_t largest = 0;
-    for (size_t i = 0; i < count; ++i) largest = std::max(largest, uint32_t(row[i]));
-    if (largest >= size[index]) found = {index, int32_t(largest)};
-    return !found;
-  });
-  return found;
+std::optional<size_t> deliver(nb::handle from, nb::handle to, size_t at, bool normalize) {
+  const View<const float> rows(from);
+  const View<float> out(to);
+  require(out.width <= rows.width && at <= out.rows && rows.rows <= out.rows - at, "no room");
+  std::optional<Unlocked> unlocked;
+  if (rows.rows * rows.width > kLarge) unlocked.emplace();
+  for (size_t index = 0; index < rows.rows; ++index) {
+    const float* row = rows[index];
+    if (!is_finite(row, rows.width)) return at + index;
+    const float scale = normalize ? 1 / std::max(norm(row, out.width), kLeastNorm) : 1;
+    std::transform(row, row + out.width, out[at + index], [=](float x) { return x * scale; });
+  }
+  return std::nullopt;
 }
 
-std::tuple<int64_t, int64_t, int64_t, int64_t> survey(Offsets offsets) {
-  if (offsets.size() < 2) throw std::invalid_argument("there is no sequence");
-  const int32_t* at = offsets.data();
+std::tuple<bool, int64_t, int64_t, uint32_t, uint32_t, uint32_t> extremes(nb::handle tokens_in,
+                                                                          nb::handle offsets_in) {
+  const View<const int32_t> tokens(tokens_in), offsets(offsets_in);
+  require(tokens.rows == 3 && offsets.width > 0, "not a batch");
+  const int32_t* at = offsets[0];
   int64_t shortest = INT64_MAX, longest = 0;
-  for (size_t i = 1; i < offsets.size(); ++i) {
+  for (size_t i = 1; i < offsets.width; ++i) {
     const int64_t length = int64_t(at[i]) - at[i - 1];
     shortest = std::min(shortest, length), longest = std::max(longest, length);
   }
-  return {at[0], at[offsets.size() - 1], shortest, longest};
+  uint32_t largest[3] = {};
+  for (int kind = 0; kind < 3; ++kind) {
+    const int32_t* row = tokens[kind];
+    uint32_t most = 0;
+    for (size_t i = 0; i < tokens.width; ++i) most = std::max(most, uint32_t(row[i]));
+    largest[kind] = most;
+  }
+  const bool spans = at[0] == 0 && size_t(at[offsets.width - 1]) == tokens.width;
+  return {spans, shortest, longest, largest[0], largest[1], largest[2]};
+}
+
+std::optional<std::vector<int>> first_copies(nb::handle tokens_in, nb::handle offsets_in) {
+  const View<const int32_t> tokens(tokens_in), offsets(offsets_in);
+  const int32_t *at = offsets[0], count = offsets.width - 1;
+  require(tokens.rows == 3 && count >= 0 && at[0] >= 0 && std::is_sorted(at, at + count + 1) &&
+              size_t(at[count]) <= tokens.width,
+          "not a batch");
+  auto bytes = [&](int kind, int i) {
+    return std::string_view(reinterpret_cast<const char*>(tokens[kind] + at[i]),
+                            sizeof(int32_t) * (at[i + 1] - at[i]));
+  };
+  auto hash = [&](int i) { return std::hash<std::string_view>()(bytes(0, i)); };
+  auto same = [&](int i, int j) {
+    return bytes(0, i) == bytes(0, j) && bytes(1, i) == bytes(1, j) && bytes(2, i) == bytes(2, j);
+  };
+  std::unordered_set<int, decltype(hash), decltype(same)> seen(count, hash, same);
+  std::vector<int> firsts(count);
+  for (int i = 0; i < count; ++i) firsts[i] = *seen.insert(i).first;
+  if (seen.size() == size_t(count)) return std::nullopt;
+  return firsts;
 }
 
 }  // namespace
 
 NB_MODULE(_rows, m) {
-  m.def("first_not_finite", first_not_finite);
-  m.def("normalize", normalize, nb::arg().noconvert());
-  m.def("first_outside", first_outside);
-  m.def("survey", survey);
+  m.def("deliver", deliver);
+  m.def("extremes", extremes);
+  m.def("first_copies", first_copies);
 }
 
 }  // namespace crosslane

@@ -11,7 +11,7 @@ from crosslane.backends import open_backends
 from crosslane.backends.cuda import discovery
 from crosslane.backends.cuda.choices import Choices
 from crosslane.backends.cuda.driver import Card
-from crosslane.backends.cuda.staging import Bucket, bucket_size, stage
+from crosslane.backends.cuda.staging import Bucket, bucket_size, stager
 from crosslane.errors import DeviceError
 from crosslane.program import Batch
 
@@ -58,8 +58,9 @@ def test_a_bucket_holds_its_batch_with_little_to_spare(tokens):
 def test_attention_tiles_cover_every_token_once(lengths):
     batch = Batch.of([[1] * length for length in lengths])
     bucket = Bucket(bucket_size(batch.token_count))
-    fields = bucket.fields(np.full(bucket.size, -1, np.int32))
-    stage(batch, fields, bucket.tile_rows)
+    buffer = np.full(bucket.size, -1, np.int32)
+    stager(bucket, buffer).stage(batch.tokens, batch.offsets, 0)
+    fields = bucket.fields(buffer)
     covered = [
         (token, begin, end)
         for begin, end, first in fields.tiles[:, : fields.counts[2]].T

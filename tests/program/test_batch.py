@@ -44,4 +44,5 @@ def test_joining_keeps_every_sequence_and_distinct_keeps_one_of_each(sequences):
     distinct, places = batch.distinct()
     kept = contents(distinct)
     assert kept == list(dict.fromkeys(contents(batch)))
-    assert [kept[place] for place in places or range(len(parts))] == contents(batch)
+    places = range(len(parts)) if places is None else places
+    assert [kept[place] for place in places] == contents(batch)

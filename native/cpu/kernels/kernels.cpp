@@ -21,6 +21,7 @@ const Kernels kernels{
     .saturating_pairs = kSaturatingPairs,
     .enter = [] { flush_subnormals(), tiles::configure(); },
     .leave = [] { tiles::release(), restore_subnormals(); },
+    .exercise = [] { tiles::exercise(); },
     .embed = embed,
     .input = input,
     .norm = norm,

@@ -57,6 +57,12 @@ CROSSLANE_INLINE void multiply() {
   }
 }
 
+inline void exercise() {
+  configure();
+  multiply<Type::bf16, 0, 1, 2>();
+  release();
+}
+
 #elif defined(CROSSLANE_TILE_MODEL)
 
 #define CROSSLANE_TILES
@@ -68,6 +74,7 @@ inline thread_local Words registers[8][kBand];
 inline void configure() { configured = true; }
 inline void release() { configured = false; }
 inline void prefetch(const byte*) {}
+inline void exercise() {}
 
 inline Words* rows_of(int tile) {
   if (!configured) __builtin_trap();  // as the hardware does
@@ -107,6 +114,7 @@ constexpr bool kPresent = false;
 
 inline void configure() {}
 inline void release() {}
+inline void exercise() {}
 
 #endif
 

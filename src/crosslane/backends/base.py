@@ -1,5 +1,6 @@
 """The seam between the engine and a device."""
 
+import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
@@ -11,7 +12,7 @@ import numpy as np
 
 from crosslane.errors import CrosslaneError, DeviceError, InputError
 from crosslane.program import Batch, Floats, Program, Rows, Timing
-from crosslane.program._rows import first_outside, survey
+from crosslane.program._rows import extremes
 
 # A lane's output, and when its batch was launched, started and ended: see Timing.
 Worked = tuple[Floats, float, float, float]
@@ -89,17 +90,24 @@ class Lane(ABC):
 
     def check(self, batch: Batch) -> None:
         """Kernels index memory with what a batch holds, so all of it is checked here."""
-        first, last, shortest, longest = survey(batch.offsets)
-        if first != 0 or last != batch.token_count or batch.pool_from < 0:
+        spans, shortest, longest, id_, type_, position = extremes(batch.tokens, batch.offsets)
+        if not spans or batch.pool_from < 0:
             raise InputError("a batch's offsets must span its tokens")
         if shortest < 1 or longest > self.max_length:
             raise InputError(f"a sequence holds 1 to {self.max_length} tokens")
-        if self.table_sizes and (outside := first_outside(batch.tokens, self.table_sizes)):
-            row, found = outside
-            raise InputError(
-                f"{('token id', 'token type', 'position')[row]} {found} is outside the model's 0 "
-                f"to {self.table_sizes[row] - 1}; was it made by another model's tokenizer?"
+        sizes = self.table_sizes
+        if sizes and (id_ >= sizes[0] or type_ >= sizes[1] or position >= sizes[2]):
+            kinds = zip(
+                ("token id", "token type", "position"), (id_, type_, position), sizes, strict=True
             )
+            kind, found, size = next(each for each in kinds if each[1] >= each[2])
+            raise InputError(
+                f"{kind} {np.uint32(found).astype(np.int32)} is outside the model's 0 to "
+                f"{size - 1}; was it made by another model's tokenizer?"
+            )
+
+    def stand_by(self, seconds: float) -> None:  # noqa: B027
+        """Spend idle time, for this long, on being ready for a query at once."""
 
     def warm(self) -> None:  # noqa: B027
         """Do now whatever would make the first batch of some size wait, or take memory."""
@@ -128,6 +136,7 @@ class Backend(ABC):
     hardware: str  # all that its speed depends on, beside the precision
     station: Hashable  # back ends with the same one take turns on the same units
     ports: int = 1  # of each of its lanes
+    lead: float = math.inf  # how long before its turn a batch is worth binding to a port
     cpus: tuple[int, ...] = ()  # where its host threads belong, if that matters
 
     @abstractmethod

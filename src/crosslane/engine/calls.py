@@ -42,15 +42,11 @@ class Call:
         if not self._admitted:
             deployment.admit()
             self._admitted = True
-        # A thread that is running a batch cannot leave at a deadline.
-        may_run = (
-            is_all and len(batches) == 1 and deadline == NEVER and waiting.this_thread.blocking
-        )
         for batch in batches:
             deployment.check(batch)  # here, so that it cannot fail those whom it is merged with
             request = Request(batch, self._plans, deployment.fallbacks, deadline)
             self.pending.append(request)
-            ENGINE.submit(request, may_run)
+            waiting.submit(request, is_all and len(batches) == 1)
 
     async def collect(self) -> Floats:
         request = self.pending[0]

@@ -16,10 +16,11 @@ class Deployment:
     lanes: list[Lane]  # each whole Program before its parts
     plans: list[Plan]  # that the router chooses among
     fallbacks: list[Plan]  # that a forced plan gives way to if it fails
+    losers: list[Plan]  # that no load could favour, if they were kept to be timed
     max_queue: int
 
     def __post_init__(self) -> None:
-        self.every_plan = [*self.plans, *self.fallbacks]
+        self.every_plan = [*self.plans, *self.fallbacks, *self.losers]
         self.max_tokens = max(plan.max_tokens for plan in self.plans)
         self.max_sequences = max(plan.max_sequences for plan in self.plans)
         self.check = self.lanes[0].check

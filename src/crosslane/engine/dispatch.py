@@ -41,7 +41,7 @@ class Engine:
     def station(self, backend: Backend) -> Station:
         with self._lock:
             if backend.station not in self._stations:
-                station = Station(backend.device, backend.ports)
+                station = Station(backend.device, backend.ports, backend.lead)
                 self._crews[station] = _Crew(backend.cpus, Condition(self._lock))
                 self._stations[backend.station] = station
             return self._stations[backend.station]
@@ -55,6 +55,25 @@ class Engine:
             self._attend()
         if run is not None:
             self._execute(run)
+
+    def enqueue(self, request: Request) -> None:
+        """Like `submit`, but nobody is woken until `launch`."""
+        with self._lock:
+            self._scheduler.submit(request, time.monotonic())
+
+    def launch(self, last: Request, within: float) -> None:
+        """Start what was enqueued. A run that will take under `within` seconds is done here."""
+        try:
+            with self._lock:
+                run = self._scheduler.take_own(last, time.monotonic(), within)
+                self._attend()
+            if run is not None:
+                self._execute(run)
+        except BaseException:
+            with self._lock:
+                self._scheduler.abandon(last, time.monotonic())
+                self._attend()
+            raise
 
     def withdraw(self, requests: Iterable[Request]) -> None:
         with self._lock:
@@ -78,6 +97,11 @@ class Engine:
                 piece.queue.discard(piece)
 
     def _execute(self, run: Run) -> None:
+        while self._execute_stage(run):
+            pass
+
+    def _execute_stage(self, run: Run) -> bool:
+        """Returns whether this thread is to do the next stage too."""
         plan, stage, scheduler = run.plan, run.stage, self._scheduler
         try:
             if run.step:
@@ -86,6 +110,8 @@ class Engine:
                 batch = Batch.joined([piece.batch for piece in run.pieces] or [_PROBE])
                 (batch, places), rows = batch.distinct(), None
                 run.tokens, run.sequences = batch.token_count, batch.sequence_count
+            if plan.ready_until > plan.last_ended:
+                stage.lane.stand_by(plan.ready_until - time.monotonic())
             rows, timing = stage.lane.run_timed(batch, rows)
             if stage is not plan.stages[-1]:
                 run.carried = batch, places, rows
@@ -98,15 +124,17 @@ class Engine:
                 self._attend()
             if was_sound and plan.fault is not None:
                 log.warning("the plan %s is out of use until it works again: %s", plan.name, error)
-            return
+            return False
         if tracing.current is not None:
             tracing.current.add_run(run, timing)
         with self._lock:
             was_faulty = plan.fault is not None
             scheduler.finish(run, timing, rows)
+            goes_on = stage is not plan.stages[-1] and scheduler.take_on(run, timing.returned)
             self._attend()
         if was_faulty and plan.fault is None:
             log.warning("the plan %s works again", plan.name)
+        return goes_on
 
     def _attend(self) -> None:
         """Wake whoever the scheduler has something for. The lock is held."""
@@ -117,7 +145,7 @@ class Engine:
         settled.clear()
         for station in stirred:
             has_work = station.queues or station.arrived or station.probes
-            if has_work and len(station.running) < station.ports:
+            if has_work and station.has_room(time.monotonic()):
                 crew = self._crews[station]
                 if crew.asleep:
                     crew.wake.notify()

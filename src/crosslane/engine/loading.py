@@ -56,7 +56,7 @@ def open_model(
     max_queue: int = DEFAULT_MAX_QUEUE,
     keep_all: bool = False,
 ) -> Model:
-    """`keep_all` keeps the mixed plans that calibration shows to lose, to time them."""
+    """`keep_all` is for a survey: it calibrates afresh, and keeps the mixed plans that lose."""
     max_queue = arguments.whole_number("max_queue", max_queue, 1, 2**40)
     backends = open_backends(device, precision, threads, _gpu_memory)
     checkpoint = open_checkpoint(name_or_path, revision)

@@ -21,7 +21,8 @@ from crosslane.engine.scores import best, fused, sigmoid, softmax
 from crosslane.engine.tokenizing import CHARACTERS_PER_TOKEN
 from crosslane.engine.waiting import aside, blocking
 from crosslane.errors import CrosslaneError, InputError, NumericalError, TextError
-from crosslane.program import Batch, Floats, _rows
+from crosslane.program import Batch, Floats
+from crosslane.program._rows import deliver
 from crosslane.scheduling.work import NEVER
 
 _USAGE_LOCK = Lock()  # threads, and models, may share one Usage
@@ -142,11 +143,10 @@ class Model:
         parts = [np.empty((0, width), np.float32)]
 
         def receive(rows: Floats) -> None:
-            if (bad := _rows.first_not_finite(rows)) is not None:
+            vectors = np.empty((len(rows), width), np.float32)
+            if (bad := deliver(rows, vectors, 0, normalize)) is not None:
                 raise self._not_finite(places[sum(map(len, parts)) + bad][0])
-            parts.append(rows[:, :width])
-            if normalize:
-                _rows.normalize(parts[-1])
+            parts.append(vectors)
 
         def assemble() -> Chunks:
             index, start, end = np.array(places, np.int64).reshape(-1, 3).T.copy()
@@ -319,12 +319,8 @@ class Model:
 
         def receive(rows: Floats) -> None:
             nonlocal done
-            if (bad := _rows.first_not_finite(rows)) is not None:
-                raise self._not_finite(done + bad)
-            place = out[done : done + len(rows)]
-            place[:] = rows[:, :width]
-            if normalize:
-                _rows.normalize(place)
+            if (bad := deliver(rows, out, done, normalize)) is not None:
+                raise self._not_finite(bad)
             done += len(rows)
 
         read = self._packer.max_length * CHARACTERS_PER_TOKEN

@@ -34,6 +34,7 @@ class _Site:
     max_tokens: int
     is_part: bool
     compiled: list[Lane]  # every lane of the model so far
+    trusts_cache: bool = True
 
     @cached_property
     def lane(self) -> Lane:
@@ -52,7 +53,7 @@ class _Site:
     @cached_property
     def profile(self) -> Profile:
         cache = ProfileCache(self.backend, self.program, self.max_tokens)
-        if (profile := cache.read()) is None:
+        if not self.trusts_cache or (profile := cache.read()) is None:
             profile, undisturbed = calibrate(self.lane, self.program, self.shape)
             if undisturbed:
                 cache.write(profile)
@@ -72,7 +73,10 @@ def deploy(
     may_skip: bool = False,
     keep_all: bool = False,
 ) -> Deployment:
-    """`may_skip` does without a GPU that cannot take the model. `keep_all` keeps losing plans."""
+    """`may_skip` does without a GPU that cannot take the model.
+
+    `keep_all` is for a survey: it calibrates afresh, and keeps the plans that lose.
+    """
     names = _plan_names(backends)
     wanted = _matching(forced, names)
     used = {device for plan in wanted for device in plan.split("+")} | {"cpu"}
@@ -81,25 +85,29 @@ def deploy(
     try:
         wholes = _compile_wholes(program, backends, compiled, may_skip and forced == "auto")
         layouts = _layouts(program, wholes, compiled)
-        chosen = {plan: layouts[plan] for plan in wanted if plan in layouts}
-        if forced == "auto" and not keep_all:
-            chosen = _without_losers(chosen)
+        for sites in layouts.values():
+            for site in sites:
+                site.trusts_cache = not keep_all
+        if forced == "auto":
+            chosen = _without_losers(layouts)
+        else:
+            chosen = {plan: layouts[plan] for plan in wanted}
         routed = len(chosen) > 1 or keep_all
-        for site in dict.fromkeys(site for sites in chosen.values() for site in sites):
-            site.lane.warm()
         plans = [_plan(plan, sites, routed) for plan, sites in chosen.items()]
+        unchosen = [plan for plan in wanted if keep_all and plan in layouts and plan not in chosen]
+        losers = [_plan(plan, layouts[plan], routed) for plan in unchosen]
         spare = ["cpu"] if "cpu" in layouts and "cpu" not in chosen else []
         fallbacks = [_plan(plan, layouts[plan], routed=False) for plan in spare]
     except BaseException:
         for lane in reversed(compiled):
             lane.close()
         raise
-    in_use = {*wholes.values(), *(stage.lane for plan in plans for stage in plan.stages)}
+    in_use = {*wholes.values(), *(stage.lane for plan in plans + losers for stage in plan.stages)}
     for lane in compiled:
         if lane not in in_use:
             lane.close()
     lanes = [lane for lane in compiled if lane in in_use]
-    return Deployment(name, list(wholes), lanes, plans, fallbacks, max_queue)
+    return Deployment(name, list(wholes), lanes, plans, fallbacks, losers, max_queue)
 
 
 def _plan_names(backends: list[Backend]) -> list[str]:
@@ -196,6 +204,8 @@ def _plan(name: str, sites: list[_Site], routed: bool) -> Plan:
         for site in sites
     )
     lanes = [site.lane for site in sites]
+    for lane in lanes:
+        lane.warm()
     return Plan(
         name,
         stages,

@@ -6,11 +6,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import median
 
+import numpy as np
+
+from crosslane.backends.base import Backend, Lane, Worked
 from crosslane.engine.calibration import sample_batch
 from crosslane.engine.calls import run_batch
 from crosslane.engine.deployment import Deployment
 from crosslane.engine.model import Model
-from crosslane.program import Batch
+from crosslane.engine.planning import deploy
+from crosslane.program import Batch, Builder, Floats, Program
 from crosslane.scheduling import Plan
 from crosslane.scheduling.router import finish_time
 
@@ -34,14 +38,15 @@ def survey(model: Model, sizes: Sequence[int], longest: float = 2.0) -> Iterator
     """`model` comes from `open_model` with `keep_all`, and has run nothing yet."""
     deployment = model._deployment
     batches = [sample_batch(deployment.lanes[0], tokens, _SEED) for tokens in sizes]
-    now = time.monotonic()
+    offered, scalar, now = deployment.plans + deployment.losers, _engine_time(), time.monotonic()
     predictions = [
-        {plan.name: finish_time(plan, batch, now) - now for plan in deployment.plans}
+        {p.name: finish_time(p, batch, now) - now + scalar * len(p.stages) for p in offered}
         for batch in batches
     ]
+    has_choice = len(deployment.plans) > 1
     for batch, predicted in zip(batches, predictions, strict=True):
-        plans = [plan for plan in deployment.plans if predicted[plan.name] <= longest]
-        contestants: list[Plan | None] = [*plans, None] if plans else []
+        plans = [plan for plan in offered if predicted[plan.name] <= longest]
+        contestants: list[Plan | None] = [*plans, None] if has_choice and plans else [*plans]
         times: dict[Plan | None, list[float]] = {plan: [] for plan in contestants}
         chosen = Counter({min(predicted, key=predicted.__getitem__): 0})
         for _ in range(_ROUNDS):
@@ -51,8 +56,34 @@ def survey(model: Model, sizes: Sequence[int], longest: float = 2.0) -> Iterator
                 if plan is None:
                     chosen.update(Counter(deployment.status().batches) - before)
         measured = {plan.name: median(times[plan]) for plan in plans}
-        routed = median(times[None]) if plans else None
+        routed = median(times[contestants[-1]]) if plans else None
         yield Row(batch.token_count, predicted, measured, routed, chosen.most_common(1)[0][0])
+
+
+class _Idle(Backend):
+    """Its lanes take no time."""
+
+    device = station = "idle"
+
+    def compile(self, program: Program, max_tokens: int | None = None) -> Lane:
+        return _IdleLane(program, 1, 1)
+
+
+class _IdleLane(Lane):
+    def _forward(self, batch: Batch, rows: Floats | None, port: int) -> Worked:
+        now = time.monotonic()
+        return np.zeros((1, 1), np.float32), now, now, now
+
+    def _release(self) -> None:
+        pass
+
+
+def _engine_time() -> float:
+    """What the engine itself adds to a stage. The router leaves it out, as no device changes it."""
+    builder, table = Builder(max_length=1), np.zeros((1, 1), np.float32)
+    builder.embed(table, table)
+    deployment = deploy("idle", builder.build(), [_Idle()], "auto", max_queue=1)
+    return median(_time(deployment, Batch.of([[0]]), None))
 
 
 def _time(deployment: Deployment, batch: Batch, plan: Plan | None) -> list[float]:

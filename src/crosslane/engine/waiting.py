@@ -14,20 +14,32 @@ from threading import TIMEOUT_MAX, Lock, local
 from typing import Any, ParamSpec, TypeVar
 from weakref import ref
 
+from crosslane.engine.dispatch import ENGINE
 from crosslane.scheduling import Request
 from crosslane.scheduling.work import NEVER
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
+# Seconds. A shorter run is done on the event loop itself: a thread takes about as long to wake.
+LONGEST_ON_LOOP = 0.001
+
 
 class _Mailbox:
-    """Wakes an event loop once for all of its callers in a batch."""
+    """Carries an event loop's requests to the engine, and their answers back, many at a time."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = ref(loop)
+        self._last: Request | None = None  # of those that wait to be launched
         self._futures: deque[asyncio.Future[None]] = deque()
         self._rung = False
+
+    def send(self, request: Request) -> None:
+        """All that the loop sends in one turn is launched together, in its next."""
+        ENGINE.enqueue(request)
+        if self._last is None:
+            asyncio.get_running_loop().call_soon(self._launch)
+        self._last = request
 
     def post(self, future: asyncio.Future[None]) -> None:
         self._futures.append(future)
@@ -35,6 +47,15 @@ class _Mailbox:
             self._rung = True
             with suppress(RuntimeError):  # the loop has closed, and nobody is waiting
                 future.get_loop().call_soon_threadsafe(self._deliver)
+
+    def _launch(self) -> None:
+        last, self._last = self._last, None
+        assert last is not None
+        self._rung = True  # the loop is awake
+        try:
+            ENGINE.launch(last, LONGEST_ON_LOOP)
+        finally:
+            self._deliver()
 
     def _deliver(self) -> None:
         self._rung = False
@@ -70,6 +91,17 @@ def blocking(call: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
     return block
 
 
+def submit(request: Request, is_all: bool) -> None:
+    """`is_all` says that the caller has nothing else to do until it is answered."""
+    if not is_all:
+        ENGINE.submit(request, may_run=False)
+    elif this_thread.blocking:
+        # A thread that is running a batch cannot leave at a deadline.
+        ENGINE.submit(request, may_run=request.deadline == NEVER)
+    else:
+        _mailbox(asyncio.get_running_loop()).send(request)
+
+
 async def until_settled(request: Request) -> None:
     """Return once it is, or at its deadline."""
     left = request.deadline - time.monotonic()
@@ -79,11 +111,9 @@ async def until_settled(request: Request) -> None:
         if not request.settled:
             lock.acquire(timeout=min(max(left, 0), TIMEOUT_MAX) if left < NEVER else -1)
         return
-    loop, mailbox = asyncio.get_running_loop(), this_thread.mailbox
-    if mailbox is None or mailbox.loop() is not loop:
-        mailbox = this_thread.mailbox = _Mailbox(loop)
+    loop = asyncio.get_running_loop()
     future = loop.create_future()
-    request.on_settled = partial(mailbox.post, future)
+    request.on_settled = partial(_mailbox(loop).post, future)
     if request.settled:
         return
     timer = loop.call_later(left, _wake, future) if left < NEVER else None
@@ -100,6 +130,13 @@ async def aside(deadline: float, work: Callable[[], T]) -> T:
         return work()
     async with asyncio.timeout(deadline - time.monotonic() if deadline < NEVER else None):
         return await asyncio.to_thread(work)
+
+
+def _mailbox(loop: asyncio.AbstractEventLoop) -> _Mailbox:
+    mailbox = this_thread.mailbox
+    if mailbox is None or mailbox.loop() is not loop:
+        mailbox = this_thread.mailbox = _Mailbox(loop)
+    return mailbox
 
 
 def _wake(future: asyncio.Future[None]) -> None:

@@ -1,13 +1,16 @@
 from crosslane.program import Floats, Ints
 
-def first_not_finite(rows: Floats, /) -> int | None:
-    """The first row that holds NaN or infinity."""
+def deliver(rows: Floats, out: Floats, at: int, normalize: bool, /) -> int | None:
+    """Copy the start of each row into `out` from row `at` on, at unit length if asked.
 
-def normalize(rows: Floats, /) -> None:
-    """Scale each row to unit length, in place."""
+    If a row holds NaN or infinity, stop and return its index in `out`.
+    """
 
-def first_outside(tokens: Ints, sizes: tuple[int, int, int], /) -> tuple[int, int] | None:
-    """The first row with an index outside its table, and that index."""
+def extremes(tokens: Ints, offsets: Ints, /) -> tuple[bool, int, int, int, int, int]:
+    """Whether the offsets span the tokens, and the shortest and longest length.
 
-def survey(offsets: Ints, /) -> tuple[int, int, int, int]:
-    """The first and the last offset, and the shortest and the longest length."""
+    Then the largest id, type and position, as unsigned: a negative one is huge.
+    """
+
+def first_copies(tokens: Ints, offsets: Ints, /) -> list[int] | None:
+    """For each sequence, the first that equals it. None if they all differ."""

@@ -1,17 +1,17 @@
 """Packed batches: the tokens of many sequences end to end, with no padding."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import chain, pairwise
+from itertools import chain
 from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from crosslane.program._rows import first_copies
+
 Ints = NDArray[np.int32]
 
 
-@dataclass(frozen=True, slots=True)
 class Batch:
     """Sequence i is columns offsets[i] to offsets[i + 1] of `tokens`.
 
@@ -21,11 +21,16 @@ class Batch:
     offsets               0              3                7
     """
 
-    tokens: Ints  # [3, token count], each row contiguous
-    offsets: Ints  # [sequence count + 1], from 0
-    # Pool starts at this token of each sequence, or at its last if the sequence is shorter.
-    # Some models keep their prompt out of the mean this way.
-    pool_from: int = 0
+    __slots__ = ("offsets", "pool_from", "sequence_count", "token_count", "tokens")
+
+    def __init__(self, tokens: Ints, offsets: Ints, pool_from: int = 0) -> None:
+        self.tokens = tokens  # [3, token count], each row contiguous
+        self.offsets = offsets  # [sequence count + 1], from 0
+        # Pool starts at this token of each sequence, or at its last if the sequence is shorter.
+        # Some models keep their prompt out of the mean this way.
+        self.pool_from = pool_from
+        self.token_count: int = tokens.shape[1]
+        self.sequence_count = len(offsets) - 1
 
     @classmethod
     def of(cls, sequences: Sequence[Sequence[int]], first_position: int = 0) -> Self:
@@ -47,17 +52,12 @@ class Batch:
         offsets = [0]
         for batch in batches:
             start = offsets[-1]
-            offsets += [start + end for end in batch.offsets.tolist()[1:]]
+            if batch.sequence_count == 1:
+                offsets.append(start + batch.token_count)
+            else:
+                offsets += (batch.offsets[1:] + start).tolist()
         tokens = np.concatenate([batch.tokens for batch in batches], axis=1)
         return cls(tokens, np.array(offsets, np.int32), batches[0].pool_from)
-
-    @property
-    def token_count(self) -> int:
-        return self.tokens.shape[1]  # type: ignore[no-any-return]
-
-    @property
-    def sequence_count(self) -> int:
-        return len(self.offsets) - 1
 
     @property
     def lengths(self) -> Ints:
@@ -69,21 +69,14 @@ class Batch:
         tokens = self.tokens[:, offsets[0] : offsets[-1]]
         return type(self)(tokens, offsets - offsets[0], self.pool_from)
 
-    def distinct(self) -> tuple[Self, list[int] | None]:
+    def distinct(self) -> tuple[Self, NDArray[np.intp] | None]:
         """Leave out repeated sequences. If there were any, also say where each one now is."""
-        count = self.sequence_count
-        if count == 1:
+        if self.sequence_count == 1 or not (firsts := first_copies(self.tokens, self.offsets)):
             return self, None
-        spans = list(pairwise((self.offsets * self.tokens.itemsize).tolist()))
-        ids = self.tokens[0].tobytes()
-        if len({ids[start:stop] for start, stop in spans}) == count:
-            return self, None
-        rows = [row.tobytes() for row in self.tokens]
-        places: dict[tuple[bytes, ...], int] = {}
-        where = [places.setdefault(tuple(r[a:b] for r in rows), len(places)) for a, b in spans]
-        tokens = np.stack([np.frombuffer(b"".join(r), np.int32) for r in zip(*places, strict=True)])
-        offsets = np.cumsum([0, *(len(key[0]) for key in places)]) // self.tokens.itemsize
-        return type(self)(tokens, offsets.astype(np.int32), self.pool_from), where
+        kept, lengths = np.arange(self.sequence_count) == firsts, self.lengths
+        tokens = np.compress(np.repeat(kept, lengths), self.tokens, axis=1)
+        offsets = np.cumsum(np.append(0, lengths[kept]), dtype=np.int32)
+        return type(self)(tokens, offsets, self.pool_from), (np.cumsum(kept) - 1)[firsts]
 
     def split(self, max_tokens: int, max_sequences: int) -> list[Self]:
         """Cut into consecutive batches within the limits. A longer sequence goes alone."""

@@ -17,6 +17,7 @@ IDLE_SECONDS = 0.001
 
 _WINDOW = 5  # a correction is the median of this many timings, so that two strays do nothing
 _CORRECTION_LIFE = 10.0  # seconds. A lane that a bad spell has priced out is then tried again.
+_MEMO_LIFE = 0.1  # seconds that an estimate is reused for, if nothing is learned meanwhile
 _ATTENTION_SLOWNESS = 2  # per operation, against a Linear
 _GUESSED_FLOPS = 1e11
 
@@ -117,11 +118,19 @@ class Cost:
         self._shape = shape
         self._compute, self._link = _Curve(profile.compute), _Curve(profile.link)
         self.wake = _Recent(profile.wake)
+        self._known: dict[tuple[int, int], tuple[float, float]] = {}
+        self._known_until = float("-inf")
 
     def estimate(self, tokens: int, sequences: int, now: float) -> tuple[float, float]:
         """Seconds of compute, and of link."""
+        key = tokens, sequences
+        if now >= self._known_until:
+            self._known, self._known_until = {}, now + _MEMO_LIFE
+        elif key in self._known:
+            return self._known[key]
         work, traffic = self._shape.sizes(tokens, sequences)
-        return self._compute.at(work, now), self._link.at(traffic, now)
+        self._known[key] = seconds = self._compute.at(work, now), self._link.at(traffic, now)
+        return seconds
 
     def observe(self, tokens: int, sequences: int, timing: Timing, free_since: float) -> float:
         """Learn from a batch. `free_since` is when the device ended our batch before it.
@@ -129,17 +138,18 @@ class Cost:
         Returns how long the device kept this one waiting, beyond what its link explains.
         """
         called, launched, started, ended, now = timing
+        self._known.clear()
         work, traffic = self._shape.sizes(tokens, sequences)
         link = self._link.at(traffic, now)
         waited = max(0.0, started - max(launched, free_since))
         held_up = max(0.0, waited - link)
         outside = (launched - called) + (now - ended) + (0.0 if held_up else waited)
         if called - free_since > IDLE_SECONDS:
-            expected = self._compute.at(work, now)
-            wake = self.wake.get(now)
-            if expected < 10 * max(wake, IDLE_SECONDS):
-                self.wake.add(max(0.0, ended - started + outside - expected - link), now)
-                return held_up
+            expected = self._compute.at(work, now) + link
+            if expected < 10 * IDLE_SECONDS:  # a longer run hides its waking
+                self.wake.add(max(0.0, ended - started + outside - expected), now)
+                if ended - started + outside > expected:
+                    return held_up
         self._compute.correct(work, ended - started, now)
         if not held_up:
             self._link.correct(traffic, outside, now)

@@ -16,6 +16,9 @@ from crosslane.scheduling.work import NEVER, Piece, Plan, Queue, Request, Run, S
 _PROBE_CONTENDED = 0.25  # seconds between probes of a GPU that is being avoided
 _PROBE_EASING = 0.01  # and once one of them has not been held up
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.25, 8.0  # between probes of a plan that has failed
+_STANDBY = 0.05  # seconds that a lane stays ready between the queries that it takes for a busy GPU
+_QUERY_TOKENS = 128
+_SERVED = attrgetter("served")
 _MAX_ARRIVED = 2  # runs that wait between two stages, each with a matrix of activations
 
 
@@ -27,12 +30,21 @@ class Scheduler:
         self._held_back: set[Station] = set()  # by a full station further on
 
     def submit(self, request: Request, now: float) -> None:
-        request.submitted = now
-        self._place(request, request.batch, 0, (), now)
+        request.submitted, batch = now, request.batch
+        # In a burst, the router is asked again only once the queue that it chose has grown by half.
+        for plan in request.plans:
+            if plan.stages[0].station.queues:
+                queue = plan.queue(batch)
+                fits = batch.sequence_count <= plan.max_sequences
+                if fits and queue.tokens + batch.token_count <= queue.open_up_to:
+                    request.pieces.append(piece := Piece(request, batch, 0, queue, ()))
+                    queue.add(piece)
+                    return
+        self._place(request, batch, 0, (), now)
 
     def take(self, station: Station, now: float) -> Run | None:
         """The station's next run, if it has a free port. The caller must finish or fail it."""
-        if len(station.running) >= station.ports:
+        if not station.has_room(now):
             return None
         run = self._arrival(station) or self._probe(station, now) or self._merge(station, now)
         if run is not None:
@@ -41,25 +53,46 @@ class Scheduler:
                 self.stirred.add(station)
         return run
 
-    def take_own(self, request: Request, now: float) -> Run | None:
-        """The run of a request that is alone at a free station. Its caller then saves two wakes."""
+    def take_own(self, request: Request, now: float, within: float | None = None) -> Run | None:
+        """A run for the request's caller to do, which saves waking two threads.
+
+        It must be next at a free station, and alone. With `within`, it may have company if it will
+        be done in so many seconds. A caller that does not see it through must `abandon` it.
+        """
         if len(request.pieces) != 1:
             return None
         queue = request.pieces[0].queue
         station = queue.plan.stages[0].station
-        alone = len(queue.pieces) == len(station.queues) == len(queue.plan.stages) == 1
-        if not alone or station.arrived or len(station.running) >= station.ports:
+        if station.queues != [queue] or station.arrived or not station.has_room(now):
+            return None
+        if request.pieces[0] not in queue.pieces or not (
+            len(queue.pieces) == 1 if within is None else _is_brief(queue, now, within)
+        ):
             return None
         if (run := self._merge(station, now)) is not None:
             run.host = request
             self._start(run, now)
         return run
 
+    def take_on(self, run: Run, now: float) -> bool:
+        """After `finish`, let the caller that did one stage do the next, if it is free to start."""
+        station = run.stage.station
+        if run.host is None or run not in station.arrived:
+            return False
+        if station.arrived[0] is run and station.has_room(now):
+            self._arrival(station)
+            self._start(run, now)
+            return True
+        run.host = None
+        return False
+
     def finish(self, run: Run, timing: Timing, rows: Floats | None) -> None:
         """`rows` has one for each sequence of the run's pieces, if this was its last stage."""
         stage, plan = run.stage, run.plan
         station, now = stage.station, timing.returned
-        held_up = stage.cost.observe(run.tokens, run.sequences, timing, station.last_ended)
+        # If the run before it has yet to report, the time that this one waited may have been its.
+        free_since = station.last_ended if station.running[0] is run else timing.started
+        held_up = stage.cost.observe(run.tokens, run.sequences, timing, free_since)
         station.contention.observe(held_up)
         station.last_ended = max(station.last_ended, timing.ended)
         self._vacate(run, now)
@@ -91,23 +124,27 @@ class Scheduler:
         waiting = [piece for queue in plan.queues.values() for piece in queue.pieces]
         for piece in waiting:
             piece.queue.discard(piece)
-        for pieces, blamed in ((run.pieces, (plan,)), (waiting, ())):
-            for piece in pieces:
-                request = piece.request
-                if not request.settled:
-                    request.pieces.remove(piece)
-                    failed_on = piece.failed_on + blamed
-                    self._place(request, piece.batch, piece.first, failed_on, now)
+        self._place_again(run.pieces, (plan,), now)
+        self._place_again(waiting, (), now)
 
     def withdraw(self, request: Request, now: float) -> None:
-        """Its caller has left, perhaps in the middle of running it."""
+        """Its caller has left."""
         request.settled = True
         self._drop_pieces(request)
-        for plan in (*request.plans, *request.fallbacks):
-            station = plan.stages[0].station
-            for run in [run for run in station.running if run.host is request]:
-                self._vacate(run, now)
-            self.stirred.add(station)
+        self.abandon(request, now)
+
+    def abandon(self, host: Request, now: float) -> None:
+        """Its caller was interrupted, perhaps in a run. The work in that run is queued again."""
+        for plan in (*host.plans, *host.fallbacks):
+            for stage in plan.stages:
+                station = stage.station
+                for run in [run for run in station.running if run.host is host]:
+                    self._vacate(run, now)
+                    self._place_again(run.pieces, (), now)
+                for run in station.arrived:
+                    if run.host is host:
+                        run.host = None
+                self.stirred.add(station)
 
     def retire(self, plan: Plan) -> None:
         """Its model is closed. What is still queued will fail on the closed lanes."""
@@ -117,7 +154,7 @@ class Scheduler:
     @staticmethod
     def next_probe(station: Station) -> float:
         """When `take` will have something, even if nothing else happens."""
-        if len(station.running) >= station.ports:
+        if station.running:  # its end will stir the station
             return NEVER
         return min(station.probes.values(), default=NEVER)
 
@@ -137,18 +174,33 @@ class Scheduler:
             piece = Piece(request, part, first, plan.queue(part), failed_on)
             request.pieces.append(piece)
             piece.queue.add(piece)
+            piece.queue.open_up_to = min(piece.queue.tokens * 3 // 2, plan.max_tokens)
             first += part.sequence_count
         self.stirred.add(plan.stages[0].station)
         for other in plans:
             if other is not plan:
-                self._watch(other, now)
+                for stage in other.stages:
+                    if stage.station.contention.delay:
+                        self._avoiding(other, stage.station, plan, batch, now)
 
-    def _watch(self, plan: Plan, now: float) -> None:
-        """Nothing tells us that a GPU which gets no work is free again, unless we ask."""
-        for stage in plan.stages:
-            station = stage.station
-            if station.contention.delay and not station.running:
-                self._probe_at(plan, max(now, station.last_ended + _PROBE_CONTENDED))
+    def _place_again(self, pieces: list[Piece], blamed: tuple[Plan, ...], now: float) -> None:
+        for piece in pieces:
+            request = piece.request
+            if not request.settled:
+                request.pieces.remove(piece)
+                self._place(request, piece.batch, piece.first, piece.failed_on + blamed, now)
+
+    def _avoiding(
+        self, avoided: Plan, station: Station, plan: Plan, batch: Batch, now: float
+    ) -> None:
+        """`plan` has taken a batch, while the station of `avoided` is contended."""
+        # Nothing tells us that a GPU which gets no work is free again, unless we ask.
+        if not station.running:
+            self._probe_at(avoided, max(now, station.last_ended + _PROBE_CONTENDED))
+        if batch.token_count <= _QUERY_TOKENS:
+            if 0 < now - plan.relieved_at < _STANDBY:
+                plan.ready_until = now + _STANDBY
+            plan.relieved_at = now
 
     def _probe_at(self, plan: Plan, when: float) -> None:
         station = plan.stages[0].station
@@ -171,7 +223,7 @@ class Scheduler:
         return None
 
     def _merge(self, station: Station, now: float) -> Run | None:
-        for queue in sorted(station.queues, key=attrgetter("served")):
+        for queue in sorted(station.queues, key=_SERVED):
             later = queue.plan.stages[1:]
             if later and len(later[0].station.arrived) >= _MAX_ARRIVED:
                 self._held_back.add(station)
@@ -223,10 +275,7 @@ class Scheduler:
         for piece in run.pieces:
             request, count = piece.request, piece.batch.sequence_count
             if not request.settled:
-                # A view would keep every other caller's rows alive.
-                request.answer(
-                    piece.first, rows[at : at + count].copy() if count < len(rows) else rows
-                )
+                request.answer(piece.first, rows[at : at + count])
                 if not request.unanswered:
                     request.settled = True
                     request.pieces.clear()
@@ -244,3 +293,15 @@ class Scheduler:
         for piece in request.pieces:
             piece.queue.discard(piece)
         request.pieces.clear()
+
+
+def _is_brief(queue: Queue, now: float, within: float) -> bool:
+    """Whether all of it makes one short run, with no deadline that a slow device could pass."""
+    plan, (stage, *later) = queue.plan, queue.plan.stages
+    if later or queue.tokens > plan.max_tokens or queue.sequences > plan.max_sequences:
+        return False
+    station = stage.station
+    seconds = sum(stage.cost.estimate(queue.tokens, queue.sequences, now))
+    if free_time(station, now) + station.contention.delay + seconds > now + within:
+        return False
+    return all(piece.request.deadline == NEVER for piece in queue.pieces)

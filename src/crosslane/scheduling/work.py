@@ -24,12 +24,17 @@ NEVER = math.inf
 class Station:
     name: str
     ports: int  # how many runs it takes at once
+    lead: float = NEVER  # it takes another only if those will be done this soon
     running: list["Run"] = field(default_factory=list)
     arrived: deque["Run"] = field(default_factory=deque)  # from an earlier stage
     queues: list["Queue"] = field(default_factory=list)  # those with work that starts here
     probes: dict["Plan", float] = field(default_factory=dict)  # and when each is due
     contention: Contention = field(default_factory=Contention)
     last_ended: float = -NEVER
+
+    def has_room(self, now: float) -> bool:
+        running = self.running
+        return not running or (len(running) < self.ports and running[-1].due - now <= self.lead)
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -48,6 +53,8 @@ class Plan:
     queues: dict[tuple[int, bool], "Queue"] = field(default_factory=dict)
     fault: str | None = None  # why it is out of use
     backoff: float = 0.0  # until it is tried again
+    relieved_at: float = -NEVER  # when it last took a query in place of a contended GPU
+    ready_until: float = -NEVER  # its lane should stand by for the next
     batches: int = 0  # that it has run for callers
     last_ended: float = -NEVER
     retired: bool = False  # its model is closed or dropped, so no more probes are made
@@ -117,12 +124,12 @@ class Queue:
     pieces: dict[Piece, None] = field(default_factory=dict)  # in order, and quick to leave
     tokens: int = 0
     sequences: int = 0
+    open_up_to: int = 0  # tokens, within which more may join it with no new routing
     served: int = 0  # the scheduler's count of runs, when it last gave one
 
     def add(self, piece: Piece) -> None:
-        station = self.plan.stages[0].station
-        if self not in station.queues:
-            station.queues.append(self)
+        if not self.pieces and self not in (queues := self.plan.stages[0].station.queues):
+            queues.append(self)
         self.tokens += piece.batch.token_count
         self.sequences += piece.batch.sequence_count
         self.pieces[piece] = None
@@ -132,7 +139,7 @@ class Queue:
             self.tokens -= piece.batch.token_count
             self.sequences -= piece.batch.sequence_count
         if not self.pieces:
-            self.tokens = self.sequences = 0
+            self.tokens = self.sequences = self.open_up_to = 0
             if self in (queues := self.plan.stages[0].station.queues):
                 queues.remove(self)
 

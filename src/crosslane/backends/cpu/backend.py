@@ -2,13 +2,15 @@
 
 from weakref import WeakValueDictionary
 
+import numpy as np
+
 from crosslane.backends.base import Backend, Lane, Worked
 from crosslane.backends.cpu import _native, topology
 from crosslane.backends.cpu._native import Type
 from crosslane.backends.cpu.discovery import find_cpu
 from crosslane.backends.cpu.lowering import Types, lower
 from crosslane.errors import DeviceError
-from crosslane.program import Batch, Floats, Program
+from crosslane.program import Batch, Floats, Program, Rows
 
 MAX_THREADS = 1024
 
@@ -21,6 +23,9 @@ _pools: WeakValueDictionary[tuple[int, ...], _native.ThreadPool] = WeakValueDict
 
 
 class CpuBackend(Backend):
+    # With no copies to hide, the second port only saves a thread's waking after a short batch.
+    ports, lead = 2, 0.002
+
     def __init__(
         self,
         precision: str = "auto",
@@ -62,17 +67,21 @@ class _CpuLane(Lane):
         return tokens + -tokens % _TILE_ROWS
 
     def __init__(self, program: Program, max_tokens: int, native: _native.Lane) -> None:
-        super().__init__(program, max_tokens, max_sequences=max_tokens)
+        super().__init__(program, max_tokens, max_tokens, CpuBackend.ports)
         self._native = native
+        self._by_token, self._width = program.output.rows is Rows.TOKENS, program.output.width
+
+    def stand_by(self, seconds: float) -> None:
+        if native := getattr(self, "_native", None):  # unless it is closed
+            native.stand_by(seconds)
 
     def _forward(self, batch: Batch, rows: Floats | None, _port: int) -> Worked:
+        count = batch.token_count if self._by_token else batch.sequence_count
+        out = np.empty((count, self._width), np.float32)
         try:
-            out, started, ended = self._native.run(
-                batch.tokens, batch.offsets, batch.pool_from, rows
-            )
+            return out, *self._native.run(batch.tokens, batch.offsets, batch.pool_from, rows, out)
         except RuntimeError as error:
             raise DeviceError(f"cannot start the cpu's threads ({error}); use fewer") from error
-        return out, started, started, ended
 
     def _release(self) -> None:
         del self._native

@@ -1,3 +1,5 @@
+from crosslane.program import Ints
+
 class Stream:
     """As a context, it keeps every Port from launching on it."""
 
@@ -17,3 +19,9 @@ class Port:
         /,
     ) -> None: ...
     def run(self, graph: int, bytes_in: int, bytes_out: int, /) -> tuple[float, float, float]: ...
+
+class Stager:
+    def __init__(
+        self, counts: Ints, tokens: Ints, offsets: Ints, tiles: Ints, tile_rows: int, /
+    ) -> None: ...
+    def stage(self, tokens: Ints, offsets: Ints, pool_from: int, /) -> None: ...

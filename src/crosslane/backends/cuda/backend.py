@@ -109,8 +109,11 @@ class _CudaLane(Lane):
         self._graphs: list[torch.cuda.CUDAGraph] = []
 
     def warm(self) -> None:
+        sizes = bucket_sizes(self.max_tokens)
+        if len(self._runners) == PORTS * len(sizes):
+            return
         try:
-            for size in bucket_sizes(self.max_tokens):
+            for size in sizes:
                 for port, lock in enumerate(self._locks):
                     with lock:
                         self._runner(size, port)

@@ -17,7 +17,7 @@ from torch import Tensor
 from crosslane.backends.base import Worked
 from crosslane.backends.cuda.lowering import Span
 from crosslane.backends.cuda.memory import Block, aligned
-from crosslane.backends.cuda.staging import Bucket, stage
+from crosslane.backends.cuda.staging import Bucket, stager
 from crosslane.program import Batch, Floats, Rows
 
 PORTS = 2
@@ -56,14 +56,14 @@ class Port:
 
     def runner(self, bucket: Bucket, mapped: bool, execute: Execute) -> Runner:
         words_in, words_out = (buffer.numpy() for buffer in self._pinned)
-        fields, tile_rows, size = bucket.fields(words_in), bucket.tile_rows, bucket.size
+        stage, size = stager(bucket, words_in).stage, bucket.size
         rows_in = words_in[size:].view(np.float32)
         width, by_token = self._span.output.width, self._span.output.rows is Rows.TOKENS
         rows_out = words_out.reshape(-1, width)
         takes_rows = self._span.input is not None
 
         def run(batch: Batch, rows: Floats | None) -> Worked:
-            stage(batch, fields, tile_rows)
+            stage(batch.tokens, batch.offsets, batch.pool_from)
             words = size
             if takes_rows and rows is not None:
                 rows_in[: rows.size] = rows.reshape(-1)

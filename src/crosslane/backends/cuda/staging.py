@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Generic, TypeVar
 
-import numpy as np
 from torch import Tensor
 
-from crosslane.program import Batch, Ints, Rows
+from crosslane.backends.cuda._link import Stager
+from crosslane.program import Ints, Rows
 
 MAX_SEQUENCES = 2048
 
@@ -75,18 +75,7 @@ class Bucket:
         return 16, 3 * self.tokens, self.sequences + 16, 3 * (tiles + -tiles % 16)
 
 
-def stage(batch: Batch, fields: Fields[Ints], tile_rows: int) -> None:
-    tokens, sequences = batch.token_count, batch.sequence_count
-    fields.tokens[:, :tokens] = batch.tokens
-    fields.offsets[: sequences + 1] = batch.offsets
-
-    begins, ends = batch.offsets[:-1], batch.offsets[1:]
-    firsts = begins
-    if tokens > tile_rows:
-        per_sequence = (ends - begins + (tile_rows - 1)) // tile_rows
-        before = (per_sequence.cumsum() - per_sequence).repeat(per_sequence)
-        begins, ends = begins.repeat(per_sequence), ends.repeat(per_sequence)
-        firsts = begins + (np.arange(len(begins)) - before) * tile_rows
-    tiles = len(begins)
-    fields.tiles[0, :tiles], fields.tiles[1, :tiles], fields.tiles[2, :tiles] = begins, ends, firsts
-    fields.counts[:4] = tokens, sequences, tiles, batch.pool_from
+def stager(bucket: Bucket, buffer: Ints) -> Stager:
+    """What writes a batch into `buffer`."""
+    fields = bucket.fields(buffer)
+    return Stager(fields.counts, fields.tokens, fields.offsets, fields.tiles, bucket.tile_rows)
