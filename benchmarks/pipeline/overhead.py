@@ -77,5 +77,5 @@ def _directly(model: Model, plan: Plan, text: str, pause: float) -> _Call:
     batch = pack([text]).batch
     for lane in lanes:
         rows = lane.run(batch, rows)
-    _rows.normalize(rows)
+    _rows.deliver(rows, rows, 0, True)
     return _Call(text, rows, plan, time.perf_counter() - start)

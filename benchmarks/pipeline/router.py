@@ -29,7 +29,7 @@ def measure(rig: Rig) -> Outcome:
         deployment = model._deployment
         for tokens in _CHECKED_TOKENS:
             batch = calibration.sample_batch(deployment.lanes[0], tokens)
-            for plan in (*deployment.plans, None):
+            for plan in (*deployment.every_plan, None):
                 answer = run_batch(deployment, batch, plan)
                 rig.check_rows(figures[MODEL_ERROR if plan else ROUTER_LOSS], batch, answer)
     start = time.perf_counter()
