@@ -43,7 +43,7 @@ class Benchmark:
         """Return whether every figure was measured, and right."""
         chosen = self._options.suites
         if "small" not in self._checkpoints:
-            small_only = [s for s in chosen if s in ("gpu-text", "scaling", *suites.STARTUP_SUITES)]
+            small_only = [suite for suite in chosen if suite in suites.SMALL_ONLY]
             chosen = [suite for suite in chosen if suite not in small_only]
             if small_only:
                 self._report.note(f"left out, as they use only small: {', '.join(small_only)}")

@@ -1,4 +1,4 @@
-"""The two checkpoints, "small" and "base", as sentence-transformers folders."""
+"""The checkpoints: "small" and "base" as sentence-transformers folders, and the rerankers."""
 
 import fcntl
 import hashlib
@@ -18,10 +18,13 @@ from benchmarks import BenchmarkError, explain
 from benchmarks.workloads import MAX_LENGTH
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-SHAPES = {"small": (384, 6), "base": (768, 12)}  # width, layers
-_HEADS = 12
+CROSS_ENCODER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+SHAPES = {"small": (384, 6, 12), "base": (768, 12, 12)}  # width, layers, heads
+RERANKER_SHAPES = SHAPES | {"large": (1024, 24, 16)}
 _POSITIONS = 512
 _OUTLIER_GAIN = 8
+
+_Shape = tuple[int, int, int]
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,10 @@ class Checkpoint:
     folder: Path
     origin: str  # for the report
     exports: Path  # where files derived from it are kept
+
+    @property
+    def is_real(self) -> bool:
+        return self.origin.startswith("real")
 
     def tokenizer(self) -> Tokenizer:
         tokenizer = Tokenizer.from_file(str(self.folder / "tokenizer.json"))
@@ -41,7 +48,7 @@ def find_checkpoints(
     names: list[str], cache: Path, minilm: Path | None, tokenizer: Path | None
 ) -> dict[str, Checkpoint]:
     """Given either folder, this makes no use of the network."""
-    minilm = minilm or _find_minilm(download=tokenizer is None)
+    minilm = minilm or _find(MINILM, tokenizer is None, "--minilm or --tokenizer")
     source = tokenizer or minilm
     if source is None or not (source / "tokenizer.json").is_file():
         raise BenchmarkError(f"{source} has no tokenizer.json; copy the one of {MINILM} there")
@@ -53,12 +60,20 @@ def find_checkpoints(
             home = cache / f"minilm-{_digest(str(minilm.resolve()).encode())}"
             checkpoints[name] = Checkpoint(minilm, f"real {MINILM}", home)
         else:
-            width, layers = SHAPES[name]
-            home = cache / f"{name}-{_digest(vocabulary.read_bytes())}"
-            folder = cached(home / "checkpoint", partial(_write_random, width, layers, vocabulary))
-            origin = f"random weights, {width} wide, {layers} layers"
-            checkpoints[name] = Checkpoint(folder, origin, home)
+            checkpoints[name] = _random(name, SHAPES[name], vocabulary, cache, _write_embedder)
     return checkpoints
+
+
+def random_reranker(name: str, cache: Path, like: Checkpoint) -> Checkpoint:
+    """A cross-encoder with one label, and the vocabulary of `like`."""
+    vocabulary = like.folder / "tokenizer.json"
+    return _random(f"{name}-reranker", RERANKER_SHAPES[name], vocabulary, cache, _write_reranker)
+
+
+def find_cross_encoder(download: bool) -> Path:
+    if (folder := _find(CROSS_ENCODER, download, "--cross-encoder")) is None:
+        raise BenchmarkError(f"{CROSS_ENCODER} is not in the cache; pass --cross-encoder")
+    return folder
 
 
 def cached(folder: Path, fill: Callable[[Path], None]) -> Path:
@@ -79,47 +94,39 @@ def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:8]
 
 
-def _find_minilm(download: bool) -> Path | None:
+def _find(name: str, download: bool, way_out: str) -> Path | None:
     from huggingface_hub import snapshot_download, try_to_load_from_cache
 
-    if isinstance(weights := try_to_load_from_cache(MINILM, "model.safetensors"), str):
+    if isinstance(weights := try_to_load_from_cache(name, "model.safetensors"), str):
         return Path(weights).parent
     if not download:
         return None
     try:
-        return Path(snapshot_download(MINILM, allow_patterns=["*.json", "model.safetensors"]))
+        return Path(snapshot_download(name, allow_patterns=["*.json", "model.safetensors"]))
     except Exception as error:
         raise BenchmarkError(
-            f"cannot download {MINILM} ({explain(error)}); pass --minilm or --tokenizer"
+            f"cannot download {name} ({explain(error)}); pass {way_out}"
         ) from error
 
 
-def _write_random(width: int, layers: int, vocabulary: Path, folder: Path) -> None:
-    words = Tokenizer.from_file(str(vocabulary)).get_vocab_size()
+def _random(
+    name: str, shape: _Shape, vocabulary: Path, cache: Path, write: Callable[..., None]
+) -> Checkpoint:
+    home = cache / f"{name}-{_digest(vocabulary.read_bytes())}"
+    folder = cached(home / "checkpoint", partial(write, shape, vocabulary))
+    return Checkpoint(folder, f"random weights, {shape[0]} wide, {shape[1]} layers", home)
+
+
+def _write_embedder(shape: _Shape, vocabulary: Path, folder: Path) -> None:
     modules = {"": "Transformer", "1_Pooling": "Pooling", "2_Normalize": "Normalize"}
     files = {
-        "config.json": {
-            "architectures": ["BertModel"],
-            "model_type": "bert",
-            "vocab_size": words,
-            "hidden_size": width,
-            "intermediate_size": 4 * width,
-            "num_hidden_layers": layers,
-            "num_attention_heads": _HEADS,
-            "max_position_embeddings": _POSITIONS,
-            "type_vocab_size": 2,
-            "hidden_act": "gelu",
-            "layer_norm_eps": 1e-12,
-            "pad_token_id": 0,
-        },
-        "tokenizer_config.json": {"tokenizer_class": "BertTokenizer", "do_lower_case": True},
         "sentence_bert_config.json": {"max_seq_length": MAX_LENGTH, "do_lower_case": False},
         "modules.json": [
             {"idx": i, "name": str(i), "path": path, "type": f"sentence_transformers.models.{kind}"}
             for i, (path, kind) in enumerate(modules.items())
         ],
         "1_Pooling/config.json": {
-            "word_embedding_dimension": width,
+            "word_embedding_dimension": shape[0],
             "pooling_mode_mean_tokens": True,
         },
     }
@@ -127,9 +134,45 @@ def _write_random(width: int, layers: int, vocabulary: Path, folder: Path) -> No
         (folder / path).mkdir(exist_ok=True)
     for name, content in files.items():
         (folder / name).write_text(json.dumps(content, indent=2))
-    shutil.copyfile(vocabulary, folder / "tokenizer.json")
-    weights = _random_weights(width, layers, words)
+    words = _describe_bert(shape, vocabulary, folder, architectures=["BertModel"])
+    weights = _random_weights(*shape[:2], words)
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
+
+
+def _write_reranker(shape: _Shape, vocabulary: Path, folder: Path) -> None:
+    head = {"architectures": ["BertForSequenceClassification"], "id2label": {"0": "LABEL_0"}}
+    words = _describe_bert(shape, vocabulary, folder, **head)
+    weights = {f"bert.{name}": array for name, array in _random_weights(*shape[:2], words).items()}
+    row = np.random.default_rng(1).standard_normal((1, shape[0]), np.float32)
+    weights |= {"classifier.weight": 0.1 * row, "classifier.bias": np.zeros(1, np.float32)}
+    save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
+
+
+def _describe_bert(shape: _Shape, vocabulary: Path, folder: Path, **head: object) -> int:
+    """Write the config and the tokenizer. Return the size of the vocabulary."""
+    width, layers, heads = shape
+    words = Tokenizer.from_file(str(vocabulary)).get_vocab_size()
+    files = {
+        "config.json": {
+            **head,
+            "model_type": "bert",
+            "vocab_size": words,
+            "hidden_size": width,
+            "intermediate_size": 4 * width,
+            "num_hidden_layers": layers,
+            "num_attention_heads": heads,
+            "max_position_embeddings": _POSITIONS,
+            "type_vocab_size": 2,
+            "hidden_act": "gelu",
+            "layer_norm_eps": 1e-12,
+            "pad_token_id": 0,
+        },
+        "tokenizer_config.json": {"tokenizer_class": "BertTokenizer", "do_lower_case": True},
+    }
+    for name, content in files.items():
+        (folder / name).write_text(json.dumps(content, indent=2))
+    shutil.copyfile(vocabulary, folder / "tokenizer.json")
+    return words
 
 
 def _random_weights(width: int, layers: int, words: int) -> dict[str, NDArray[np.float32]]:

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from benchmarks.contestants import Contestant
-from benchmarks.models import SHAPES
+from benchmarks.models import RERANKER_SHAPES, SHAPES
 from benchmarks.suites import GROUPS, SUITES
 
 
@@ -21,9 +21,14 @@ class Options(argparse.Namespace):
     avx2: bool
     accelerator: str
     hog_sleeps: bool
+    rerankers: list[str]
+    candidates: int
+    questions: int
     json: Path | None
     minilm: Path | None
     tokenizer: Path | None
+    cross_encoder: Path | None
+    python_docs: Path | None
     cache: Path
     logs: Path | None
 
@@ -55,9 +60,21 @@ def parse(arguments: list[str] | None = None) -> Options:
         help="of the pipeline suites; reference is a dry run with no GPU",
     )
     add("--hog-sleeps", action="store_true", help="the GPU's other user does not spin on a CPU")
+    add("--rerankers", type=_names, default=["base", "large"], help="to prefilter (base,large)")
+    add(
+        "--candidates",
+        type=_count,
+        default=1000,
+        help="for a prefilter; at most, in quality (1000)",
+    )
+    add("--questions", type=_count, default=32, help="that prefilter-quality asks (32)")
     add("--json", type=Path, metavar="FILE", help="save the figures here as they come")
     add("--minilm", type=_path, metavar="DIR", help="a copy of all-MiniLM-L6-v2; no download")
     add("--tokenizer", type=_path, metavar="DIR", help="holds its tokenizer.json; no download")
+    add("--cross-encoder", type=_path, metavar="DIR", help="a copy of ms-marco-MiniLM-L6-v2")
+    add(
+        "--python-docs", type=_path, metavar="DIR", help="Python's HTML docs (Debian's python3-doc)"
+    )
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "crosslane-benchmarks")
     add("--cache", type=_path, default=cache, metavar="DIR", help="for checkpoints and exports")
     add("--logs", type=_path, metavar="DIR", help="for contestants' output (logs in the cache)")
@@ -68,6 +85,8 @@ def parse(arguments: list[str] | None = None) -> Options:
         parser.error(f"there is no suite {min(unknown)}; use {', '.join([*SUITES, *GROUPS])}")
     if unknown := {*options.models} - {*SHAPES}:
         parser.error(f"there is no model {min(unknown)}; use {', '.join(SHAPES)}")
+    if unknown := {*options.rerankers} - {*RERANKER_SHAPES}:
+        parser.error(f"there is no reranker {min(unknown)}; use {', '.join(RERANKER_SHAPES)}")
     options.suites = [suite for suite in SUITES if suite in asked]
     return options
 

@@ -44,6 +44,8 @@ class Report:
         print(_table(rows), flush=True)
 
     def finish(self) -> None:
+        if not self._targets:
+            return
         self.note("targets")
         header = ("work", "model", "ours", "result", "target", "", "against")
         print(_table([header, *map(self._target_row, self._targets)]), flush=True)

@@ -23,12 +23,15 @@ PIPELINE_SUITES = (
     "pipeline-bulk",
     "pipeline-async",
 )
-SUITES = (*CPU_SUITES, *GPU_SUITES, "scaling", *STARTUP_SUITES, *PIPELINE_SUITES)
+PREFILTER_SUITES = ("prefilter-speed", "prefilter-quality")
+SUITES = (*CPU_SUITES, *GPU_SUITES, "scaling", *STARTUP_SUITES, *PIPELINE_SUITES, *PREFILTER_SUITES)
+SMALL_ONLY = ("gpu-text", "scaling", *STARTUP_SUITES, *PREFILTER_SUITES)
 GROUPS = {
     "cpu": CPU_SUITES,
     "gpu": GPU_SUITES,
     "startup": STARTUP_SUITES,
-    "pipeline": PIPELINE_SUITES,
+    "pipeline": (*PIPELINE_SUITES, "prefilter-speed"),
+    "prefilter": PREFILTER_SUITES,
 }
 GAP_SECONDS = 0.010
 

@@ -44,6 +44,10 @@ class Rig:
         return crosslane.load(self.checkpoint.folder, "cpu")
 
     @cached_property
+    def cpu_int8(self) -> Model:
+        return crosslane.load(self.checkpoint.folder, "cpu", "int8")
+
+    @cached_property
     def exact(self) -> Model:
         return crosslane.load(self.checkpoint.folder, "cpu", "fp32")
 
@@ -53,9 +57,11 @@ class Rig:
         texts = Prose(self.checkpoint.tokenizer(), "pipeline").write([QUERY_LENGTH] * _QUERIES)
         return list({text.lower(): text for text in texts}.values())
 
-    def check_texts(self, figure: Figure, answers: Mapping[str, Floats]) -> None:
-        """`answers` has what `embed` returned for each text alone."""
-        _check(figure, np.concatenate([*answers.values()]), self.exact.embed([*answers]))
+    def check_texts(
+        self, figure: Figure, answers: Mapping[str, Floats], precision: str = "bf16"
+    ) -> None:
+        """`answers` has what `embed` returned for each text."""
+        _check(figure, np.vstack([*answers.values()]), self.exact.embed([*answers]), precision)
 
     def check_rows(self, figure: Figure, batch: Batch, rows: Sequence[Floats]) -> None:
         """`rows` is what `run_batch` returned."""
@@ -70,10 +76,12 @@ class Runner:
 
     _rig: Rig | None = None
 
-    def run(self, module: str, options: Options, checkpoint: Checkpoint) -> Outcome:
+    def run(
+        self, module: str, options: Options, checkpoint: Checkpoint, *arguments: str
+    ) -> Outcome:
         self._rig = self._rig or Rig(options, checkpoint)
         gc.collect()  # of the suite before
-        return import_module(f"{__package__}.{module}").measure(self._rig)
+        return import_module(f"{__package__}.{module}").measure(self._rig, *arguments)
 
 
 def require_gpu(model: Model) -> Model:
@@ -99,9 +107,9 @@ def show_routes(routes: Counter[str]) -> str:
     return ", ".join(f"{count:,} on {plan}" for plan, count in routes.most_common())
 
 
-def _check(figure: Figure, vectors: Floats, expected: Floats) -> None:
+def _check(figure: Figure, vectors: Floats, expected: Floats, precision: str = "bf16") -> None:
     """A figure that is checked many times keeps its lowest cosine and its first problem."""
-    cosine, problem = verify(vectors, expected, "bf16")
+    cosine, problem = verify(vectors, expected, precision)
     figure.cosine = min((c for c in (figure.cosine, cosine) if c is not None), default=None)
     figure.problem = figure.problem or problem
 

@@ -1,10 +1,9 @@
 """Runs the pipeline suites. A model's suites share one worker, and so its loads."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -16,6 +15,7 @@ from benchmarks.pipeline.targets import targets
 from benchmarks.processes import Launcher
 from benchmarks.report import Report
 from benchmarks.results import Figure, Key
+from benchmarks.suites import PIPELINE_SUITES, PREFILTER_SUITES
 from benchmarks.worker import Worker
 
 _MODULES = {
@@ -24,6 +24,8 @@ _MODULES = {
     "pipeline-async": "callers",
     "pipeline-overhead": "overhead",
     "pipeline-contended": "contended",
+    "prefilter-speed": "prefilter_speed",
+    "prefilter-quality": "prefilter_quality",
 }
 
 
@@ -35,21 +37,29 @@ class Series:
     has_gpu: bool
 
     def run(self, chosen: list[str], checkpoints: Mapping[str, Checkpoint]) -> None:
-        if suites := [suite for suite in chosen if suite in _MODULES]:
+        if suites := [suite for suite in chosen if suite in PIPELINE_SUITES]:
             for model, checkpoint in checkpoints.items():
-                with self._worker(model, "pipeline-router" in suites) as worker:
+                with self._worker(model, uncalibrated="pipeline-router" in suites) as worker:
                     for suite in suites:
-                        measure = partial(self._on_gpu, worker, _MODULES[suite], checkpoint)
-                        self._record(suite, model, measure)
+                        self._run(worker, suite, model, checkpoint)
+        if {*chosen} & {*PREFILTER_SUITES}:
+            with self._worker("prefilter") as worker:
+                if "prefilter-speed" in chosen:
+                    for name in self.options.rerankers:
+                        self._run(worker, "prefilter-speed", name, checkpoints["small"], name)
+                if "prefilter-quality" in chosen:
+                    self._run(worker, "prefilter-quality", "small", checkpoints["small"])
 
-    def _on_gpu(self, worker: Worker, module: str, checkpoint: Checkpoint) -> Outcome:
-        if self.options.accelerator == "cuda" and not self.has_gpu:
-            raise BenchmarkError("nvidia-smi finds no GPU; --accelerator reference is a dry run")
-        return worker.call("run", module, self.options, checkpoint)
-
-    def _record(self, suite: str, model: str, measure: Callable[[], Outcome]) -> None:
+    def _run(
+        self, worker: Worker, suite: str, model: str, checkpoint: Checkpoint, *arguments: str
+    ) -> None:
+        needs_gpu = self.options.accelerator == "cuda" and suite != "prefilter-quality"
         try:
-            outcome = measure()
+            if needs_gpu and not self.has_gpu:
+                raise BenchmarkError(
+                    "nvidia-smi finds no GPU; --accelerator reference is a dry run"
+                )
+            outcome = worker.call("run", _MODULES[suite], self.options, checkpoint, *arguments)
         except BenchmarkError as error:
             outcome = Outcome({"crosslane": Figure(problem=str(error))})
         figures = {Key(suite, model, name): figure for name, figure in outcome.figures.items()}
