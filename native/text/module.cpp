@@ -1,7 +1,6 @@
 // From Python strings to a packed batch. engine/wordpiece.py is the one caller, and says when this
 // applies.
 #include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -11,6 +10,7 @@
 #include <optional>
 
 #include "../unlocked.hpp"
+#include "../view.hpp"
 #include "wordpiece.hpp"
 
 namespace nb = nanobind;
@@ -19,6 +19,9 @@ namespace crosslane {
 namespace {
 
 using Ids = std::vector<int32_t>;
+
+// Characters, or ids. Getting the GIL back can take far longer than fewer than these take.
+constexpr size_t kLarge = 2048;
 
 // A str's own storage, which can be read without the GIL while the str is held.
 struct Text {
@@ -75,15 +78,16 @@ void draft_text(const WordPiece& wordpiece, const Char* text, size_t length, siz
 Draft draft_texts(const WordPiece& wordpiece, const nb::tuple& strings, size_t room,
                   size_t max_read) {
   std::vector<Text> texts;
+  size_t characters = 0;
   for (nb::handle string : strings) {
     PyObject* s = string.ptr();
     if (!PyUnicode_Check(s)) throw nb::type_error("a text must be a str");
     if (PyUnicode_GetLength(s) < 0) throw nb::python_error();  // this readies a legacy str too
     texts.push_back({PyUnicode_DATA(s), size_t(PyUnicode_GET_LENGTH(s)), int(PyUnicode_KIND(s))});
+    characters += std::min(texts.back().length, max_read);
   }
-  // Getting the GIL back can take milliseconds, which is far longer than one text takes.
   std::optional<Unlocked> unlocked;
-  if (texts.size() > 1) unlocked.emplace();
+  if (characters > kLarge) unlocked.emplace();
   Draft draft;
   for (auto [data, length, width] : texts) {
     auto read = [&, n = length](auto* text) {
@@ -96,17 +100,14 @@ Draft draft_texts(const WordPiece& wordpiece, const nb::tuple& strings, size_t r
   return draft;
 }
 
-nb::ndarray<nb::numpy, int32_t> to_array(Ids&& values, std::initializer_list<size_t> shape) {
-  auto* kept = new Ids(std::move(values));
-  return {kept->data(), shape, nb::capsule(kept, [](void* p) noexcept { delete (Ids*)p; })};
-}
-
 struct Packer {
   WordPiece wordpiece;
   Ids before, after;
   size_t room;
   int32_t first_position;
   size_t max_read;
+  nb::object empty = nb::module_::import_("numpy").attr("empty");
+  nb::object int32 = nb::module_::import_("numpy").attr("dtype")("int32");
 
   // Returns a Batch's tokens and offsets, and which texts were cut. `general` takes a list of
   // strings, and gives for each its ids, or at least the first `room` + 1.
@@ -124,28 +125,43 @@ struct Packer {
       deferred = nb::cast<std::vector<Ids>>(general(spans));
     }
 
-    Ids tokens, offsets{0}, truncated;
-    tokens.reserve(3 * (draft.ids.size() + texts.size() * (before.size() + after.size())));
-    auto append = [&](const Ids& ids) { tokens.insert(tokens.end(), ids.begin(), ids.end()); };
+    const bool large = draft.ids.size() > kLarge || deferred.size() > kLarge / 64;
+    std::optional<Unlocked> unlocked;
+    if (large) unlocked.emplace();
+    Ids ids, ends, truncated;
+    ids.reserve(draft.ids.size() + draft.ends.size() * (before.size() + after.size()));
+    auto append = [&](const Ids& more) { ids.insert(ids.end(), more.begin(), more.end()); };
     for (size_t text = 0, at = 0; text < draft.ends.size(); ++text) {
       append(before);
-      const size_t limit = tokens.size() + room;
+      const size_t limit = ids.size() + room;
       for (; at < draft.ends[text]; ++at) {
         const int32_t id = draft.ids[at];
-        id >= 0 ? tokens.push_back(id) : append(deferred.at(~id));
+        id >= 0 ? ids.push_back(id) : append(deferred.at(~id));
       }
-      if (tokens.size() > limit) tokens.resize(limit), truncated.push_back(text);
+      if (ids.size() > limit) ids.resize(limit), truncated.push_back(text);
       append(after);
-      offsets.push_back(tokens.size());
+      ends.push_back(ids.size());
     }
-    const size_t count = tokens.size(), sequences = texts.size();
-    tokens.resize(3 * count);  // the token types are zeros
-    for (size_t i = 0; i < sequences; ++i) {
-      int32_t* positions = tokens.data() + 2 * count;
-      std::iota(positions + offsets[i], positions + offsets[i + 1], first_position);
+    unlocked.reset();
+
+    const nb::object tokens = empty(nb::make_tuple(3, ids.size()), int32);
+    const nb::object offsets = empty(ends.size() + 1, int32);
+    fill(View<int32_t>(tokens), View<int32_t>(offsets), ids, ends, large);
+    return nb::make_tuple(tokens, offsets, truncated);
+  }
+
+  void fill(const View<int32_t>& tokens, const View<int32_t>& offsets, const Ids& ids,
+            const Ids& ends, bool large) const {
+    std::optional<Unlocked> unlocked;
+    if (large) unlocked.emplace();
+    std::copy(ids.begin(), ids.end(), tokens[0]);
+    std::fill_n(tokens[1], ids.size(), 0);
+    int32_t* at = offsets[0];
+    *at = 0;
+    for (int32_t end : ends) {
+      std::iota(tokens[2] + *at, tokens[2] + end, first_position);
+      *++at = end;
     }
-    return nb::make_tuple(to_array(std::move(tokens), {3, count}),
-                          to_array(std::move(offsets), {sequences + 1}), truncated);
   }
 };
 

@@ -1,7 +1,6 @@
 """One call's dealings with the engine: admission, its requests, its deadline, and leaving."""
 
 import time
-from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Self, TypeVar
 
@@ -26,7 +25,7 @@ class Call:
     ) -> None:
         self.deployment, self._deadline = deployment, deadline
         self._plans = plans or deployment.plans
-        self.pending: deque[Request] = deque()
+        self.pending: list[Request] = []
         self._admitted = False
 
     def __enter__(self) -> Self:
@@ -35,6 +34,21 @@ class Call:
     def __exit__(self, *_: object) -> None:
         if self.pending:
             ENGINE.withdraw(self.pending)
+
+    async def ask(self, batch: Batch) -> Floats:
+        """The whole of a call that is one batch. It needs no context."""
+        deployment = self.deployment
+        deployment.admit()
+        deployment.check(batch)
+        request = Request(batch, self._plans, deployment.fallbacks, self._deadline)
+        try:
+            waiting.submit(request, is_all=True)
+            if not request.settled:
+                await waiting.until_settled(request)
+            return self._rows(request)
+        except BaseException:
+            ENGINE.withdraw([request])
+            raise
 
     def submit(self, batches: list[Batch], is_all: bool) -> None:
         """Only the first can be refused: a call that has begun is finished."""
@@ -52,13 +66,9 @@ class Call:
         request = self.pending[0]
         if not request.settled:
             await waiting.until_settled(request)
-        if not request.settled or isinstance(request.error, DeadlineError):
-            raise self._late()
-        if request.error is not None:
-            raise request.error
-        self.pending.popleft()
-        assert request.rows is not None
-        return request.rows
+        rows = self._rows(request)
+        del self.pending[0]
+        return rows
 
     async def aside(self, work: Callable[[], T]) -> T:
         """Work that is long enough to keep off an event loop, and to refuse before it starts."""
@@ -70,6 +80,14 @@ class Call:
         except TimeoutError:
             pass
         raise self._late()
+
+    def _rows(self, request: Request) -> Floats:
+        if request.settled and request.error is None:
+            assert request.rows is not None
+            return request.rows
+        if request.error is None or isinstance(request.error, DeadlineError):
+            raise self._late()
+        raise request.error
 
     def _late(self) -> DeadlineError:
         return DeadlineError(

@@ -33,8 +33,7 @@ class Deployment:
     def queued_tokens(self) -> int:
         tokens = 0
         for plan in self.every_plan:
-            for queue in tuple(plan.queues.values()):
-                tokens += queue.tokens
+            tokens += plan.queued_tokens
         return tokens
 
     def admit(self) -> None:

@@ -19,6 +19,13 @@ _MIN_SLICE = 2**17  # characters; a smaller slice does not keep the tokenizer's 
 _TEXT_COST = 16  # what a text costs beside its characters, so that empty ones count too
 
 
+def is_query(texts: list[str], extra: int) -> bool:
+    """Whether they are few enough to be packed in one go, with no need of `feed`."""
+    count = len(texts)
+    brief = 0 < count < BRIEF and sum(map(len, texts)) + (_TEXT_COST + extra) * count <= BRIEF
+    return brief and tracing.current is None  # only `feed` records the tokenizing
+
+
 async def feed(
     call: Call,
     texts: list[str],

@@ -14,7 +14,7 @@ from crosslane.engine.arguments import LongText
 from crosslane.engine.calls import Call
 from crosslane.engine.chunking import DEFAULT_OVERLAP, MAX_CHARACTERS, Chunker
 from crosslane.engine.deployment import Deployment
-from crosslane.engine.feeding import BRIEF, feed
+from crosslane.engine.feeding import BRIEF, feed, is_query
 from crosslane.engine.packing import Packed, Packer
 from crosslane.engine.results import Chunks, Ranking, Status, Usage
 from crosslane.engine.scores import best, fused, sigmoid, softmax
@@ -307,6 +307,29 @@ class Model:
         refuse = arguments.refuses_long_text(long_text)
         arguments.check_usage(usage)
         out = np.empty((len(texts), width), np.float32)
+        if not is_query(texts, extra):
+            counts = await self._fill(out, call, texts, pack, extra, normalize, refuse)
+            _add_usage(usage, *counts)
+            return out
+        batch, cut = pack(texts)
+        if cut and refuse:
+            raise self._too_long(cut[0])
+        if (bad := deliver(await call.ask(batch), out, 0, normalize)) is not None:
+            raise self._not_finite(bad)
+        _add_usage(usage, batch.token_count, len(cut))
+        return out
+
+    async def _fill(
+        self,
+        out: Floats,
+        call: Call,
+        texts: list[str],
+        pack: Callable[[list[str]], Packed],
+        extra: int,
+        normalize: bool,
+        refuse: bool,
+    ) -> tuple[int, int]:
+        """A slice of the texts at a time. Returns the counts of tokens, and of texts cut."""
         done = truncated = 0
 
         def pack_and_count(part: list[str], _first: int) -> Batch:
@@ -325,9 +348,7 @@ class Model:
 
         read = self._packer.max_length * CHARACTERS_PER_TOKEN
         with call:
-            tokens = await feed(call, texts, pack_and_count, receive, extra, read)
-        _add_usage(usage, tokens, truncated)
-        return out
+            return await feed(call, texts, pack_and_count, receive, extra, read), truncated
 
     async def _similarities(self, query: str, documents: list[str], deadline: float) -> Floats:
         """Each document's cosine with the query. It is worked out on the CPU, if we have that."""

@@ -1,6 +1,5 @@
 """From texts to a packed Batch: special tokens, truncation, token types and positions."""
 
-from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -39,9 +38,11 @@ class Packer:
         if prompt:
             texts = [prompt + text[: MAX_READ + 1] for text in texts]
         if self._native is not None:
-            with suppress(TextError):  # it counts spans; the general path will name the text
+            try:
                 tokens, offsets, truncated = self._native.pack(texts, self._distinct_ids)
                 return Packed(self._batch(tokens, offsets, pool_from), truncated)
+            except TextError:  # it counts spans; the general path will name the text
+                pass
         room = self.room
         rows = self.reader.leading_ids(texts, room + 1)
         truncated = [index for index, row in enumerate(rows) if len(row) > room]

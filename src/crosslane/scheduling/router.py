@@ -8,9 +8,16 @@ from crosslane.scheduling.work import Plan, Queue, Station
 
 # A run can look this late only because its thread is waiting for the GIL.
 _GRACE = 0.01
+# Bulk work is kept off a plan that is this many times slower than another. The CPU would add little
+# to a GPU's rate, and would take the cores that keep the GPU fed, and those that answer queries.
+_HOPELESS = 8
+_BULK_TOKENS = 4096
 
 
 def route(plans: Sequence[Plan], batch: Batch, now: float) -> Plan:
+    if batch.token_count >= _BULK_TOKENS and len(plans) > 1:
+        paces = {plan: _pace(plan, batch, now) for plan in plans}
+        plans = [plan for plan in plans if paces[plan] <= _HOPELESS * min(paces.values())]
     if len(plans) == 1:
         return plans[0]
     # In a steady stream, any device would be warm if the stream went to it. Judging each by its own
@@ -52,6 +59,15 @@ def free_time(station: Station, now: float) -> float:
         return now
     overdue = now - station.running[0].due
     return max(now + (overdue if overdue > _GRACE else 0.0), station.running[-1].due)
+
+
+def _pace(plan: Plan, batch: Batch, now: float) -> float:
+    """The seconds that `batch` would take of the plan's busiest station."""
+    runs, tokens, sequences = _as_runs(plan, batch.token_count, batch.sequence_count)
+    return runs * max(
+        stage.station.contention.delay + max(stage.cost.estimate(tokens, sequences, now))
+        for stage in plan.stages
+    )
 
 
 def _ahead(station: Station, own: Queue, turns: int, now: float) -> float:

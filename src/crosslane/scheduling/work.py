@@ -51,6 +51,7 @@ class Plan:
     max_tokens: int
     max_sequences: int
     queues: dict[tuple[int, bool], "Queue"] = field(default_factory=dict)
+    queued_tokens: int = 0
     fault: str | None = None  # why it is out of use
     backoff: float = 0.0  # until it is tried again
     relieved_at: float = -NEVER  # when it last took a query in place of a contended GPU
@@ -130,12 +131,14 @@ class Queue:
     def add(self, piece: Piece) -> None:
         if not self.pieces and self not in (queues := self.plan.stages[0].station.queues):
             queues.append(self)
+        self.plan.queued_tokens += piece.batch.token_count
         self.tokens += piece.batch.token_count
         self.sequences += piece.batch.sequence_count
         self.pieces[piece] = None
 
     def discard(self, piece: Piece) -> None:
         if self.pieces.pop(piece, self) is None:
+            self.plan.queued_tokens -= piece.batch.token_count
             self.tokens -= piece.batch.token_count
             self.sequences -= piece.batch.sequence_count
         if not self.pieces:
