@@ -12,7 +12,7 @@ import numpy as np
 
 import crosslane
 from benchmarks import BenchmarkError
-from benchmarks.models import MINILM, find_cross_encoder
+from benchmarks.models import MINILM
 from benchmarks.pipeline import Outcome, faq
 from benchmarks.pipeline.rig import Rig
 from benchmarks.results import Figure, Unit
@@ -32,7 +32,7 @@ class Change:
     overlap: float  # the share of the top that is still there
 
 
-def measure(rig: Rig) -> Outcome:
+def measure(rig: Rig, cross_encoder: str) -> Outcome:
     options = rig.options
     if not rig.checkpoint.is_real:
         raise BenchmarkError(f"this needs the real {MINILM}; pass --minilm")
@@ -43,10 +43,9 @@ def measure(rig: Rig) -> Outcome:
     )
     if len(documents) <= max(_KEEPS):
         raise BenchmarkError(f"this needs more than {max(_KEEPS)} candidates; see --candidates")
-    folder = options.cross_encoder or find_cross_encoder(not (options.minilm or options.tokenizer))
 
     figures, table = {}, [("prefilter", "keep", "top 1 changes", "top 10 changes", "mean overlap")]
-    with crosslane.load(folder, "cpu") as reranker:
+    with crosslane.load(cross_encoder, "cpu") as reranker:
         scores = [reranker.rerank(question, documents, raw=True) for question in asked]
         for prefilter in (rig.cpu_only, rig.cpu_int8):
             vectors = prefilter.embed(documents, prompt="document", normalize=True)

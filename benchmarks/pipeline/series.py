@@ -8,7 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from benchmarks import BenchmarkError
-from benchmarks.models import Checkpoint
+from benchmarks.models import Checkpoint, find_cross_encoder
 from benchmarks.options import Options
 from benchmarks.pipeline import Outcome
 from benchmarks.pipeline.targets import targets
@@ -59,6 +59,10 @@ class Series:
                 raise BenchmarkError(
                     "nvidia-smi finds no GPU; --accelerator reference is a dry run"
                 )
+            if suite == "prefilter-quality":  # here, since a worker may not download
+                options = self.options
+                may_download = not (options.minilm or options.tokenizer)
+                arguments = (str(options.cross_encoder or find_cross_encoder(may_download)),)
             outcome = worker.call("run", _MODULES[suite], self.options, checkpoint, *arguments)
         except BenchmarkError as error:
             outcome = Outcome({"crosslane": Figure(problem=str(error))})
