@@ -86,7 +86,7 @@ size_t Lane::result_rows(const Batch& batch) const {
 // A batch that goes to a team has under `max_length` or under a group's tokens for each thread, and
 // so fits in the arenas.
 double Lane::run(const Batch& batch, float* out) {
-  const auto turn = take_turn(turn_);
+  const auto turn = pool_->take_turn();
   const double started = now();
   int longest = 0;
   for (int i = 0; i < batch.sequences; ++i) {

@@ -80,7 +80,6 @@ class Lane {
 
   int query_seats_ = 1;
   std::shared_ptr<const Drill> drill_;
-  std::mutex turn_;
 
   Slot result_{};
   Rows result_rows_{};

@@ -159,15 +159,6 @@ class alignas(kUnshared) Worker {
 
 }  // namespace
 
-std::unique_lock<std::mutex> take_turn(std::mutex& mutex) {
-  std::unique_lock lock(mutex, std::try_to_lock);
-  for (const double until = lock ? 0 : now() + kTurnSpinTime; !lock;) {
-    std::this_thread::yield();
-    now() < until ? void(lock.try_lock()) : lock.lock();
-  }
-  return lock;
-}
-
 // Threads do not survive a fork, and locks may be left held. A child abandons the whole crew.
 struct ThreadPool::Crew {
   const int fork = forks;
@@ -192,6 +183,15 @@ ThreadPool::Crew& ThreadPool::crew() {
   return *crew;
 }
 
+std::unique_lock<std::mutex> ThreadPool::take_turn() {
+  std::unique_lock lock(crew().turn, std::try_to_lock);
+  for (const double until = lock ? 0 : now() + kTurnSpinTime; !lock;) {
+    std::this_thread::yield();
+    now() < until ? void(lock.try_lock()) : lock.lock();
+  }
+  return lock;
+}
+
 void ThreadPool::stand_by(double seconds, std::shared_ptr<const Drill> drill) {
   Standby& standby = crew().standby;
   std::lock_guard lock(standby.mutex);
@@ -201,7 +201,6 @@ void ThreadPool::stand_by(double seconds, std::shared_ptr<const Drill> drill) {
 
 void ThreadPool::run(int seats, const Job& job) {
   Crew& crew = this->crew();
-  const auto turn = take_turn(crew.turn);
 
   // The caller sits in for the thread that is pinned where it runs, so the two never compete.
   const bool pinned = int(cpus_.size()) == size_;

@@ -22,13 +22,10 @@ inline void relax() {
 #endif
 }
 
-// Spins a while first: behind a query, the wait is shorter than a thread takes to wake.
-std::unique_lock<std::mutex> take_turn(std::mutex& mutex);
-
 // What an idle team does so that its next query runs as fast as one that follows another.
 struct Drill {
-  std::vector<std::vector<Bytes>>
-      weights;  // by seat. They are only prefetched, so they may be gone.
+  // By seat. They are only prefetched, so they may be gone.
+  std::vector<std::vector<Bytes>> weights;
   void (*exercise)();
 };
 
@@ -42,9 +39,12 @@ class ThreadPool {
 
   int size() const { return size_; }
 
+  // Spins a while first: behind a query, the wait is shorter than a thread takes to wake.
+  std::unique_lock<std::mutex> take_turn();
+
   // Offer `job` to seats 0 to `seats` - 1. The caller takes one seat itself, and never waits for a
   // sleeping thread: one that wakes after the caller has finished does not run the job at all. So
-  // a job must get done whichever seats turn up. Callers take turns.
+  // a job must get done whichever seats turn up. The caller holds the turn.
   void run(int seats, const Job& job);
 
   // For so long, threads that would sleep after a job go through the drill instead.

@@ -2,7 +2,9 @@
 #pragma once
 
 #include <algorithm>
+#include <optional>
 
+#include "../unlocked.hpp"
 #include "../view.hpp"
 
 namespace crosslane {
@@ -22,6 +24,8 @@ class Stager {
     require(tokens.rows == 3 && tokens.width <= tokens_.width && offsets.width > 0 &&
                 offsets.width <= offsets_.width,
             "the batch is larger than its bucket");
+    std::optional<Unlocked> unlocked;
+    if (tokens.width > kManyTokens) unlocked.emplace();
     for (int kind = 0; kind < 3; ++kind) std::copy_n(tokens[kind], tokens.width, tokens_[kind]);
     std::copy_n(offsets[0], offsets.width, offsets_[0]);
 
@@ -39,6 +43,8 @@ class Stager {
   }
 
  private:
+  static constexpr size_t kManyTokens = 4096;  // that are worth giving up the GIL for
+
   const View<int32_t> counts_, tokens_, offsets_, tiles_;
   const int tile_rows_;
 };

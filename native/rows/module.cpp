@@ -21,7 +21,8 @@ namespace nb = nanobind;
 namespace crosslane {
 namespace {
 
-constexpr size_t kLarge = 1 << 16;    // values
+constexpr size_t kLarge = 1 << 16;  // values
+constexpr size_t kManyTokens = 4096;
 constexpr double kLeastNorm = 1e-12;  // so that a zero vector stays zero
 
 bool is_finite(const float* row, size_t width) {
@@ -64,6 +65,8 @@ std::tuple<bool, int64_t, int64_t, uint32_t, uint32_t, uint32_t> extremes(nb::ha
                                                                           nb::handle offsets_in) {
   const View<const int32_t> tokens(tokens_in), offsets(offsets_in);
   require(tokens.rows == 3 && offsets.width > 0, "not a batch");
+  std::optional<Unlocked> unlocked;
+  if (tokens.width > kManyTokens) unlocked.emplace();
   const int32_t* at = offsets[0];
   int64_t shortest = INT64_MAX, longest = 0;
   for (size_t i = 1; i < offsets.width; ++i) {
@@ -87,6 +90,8 @@ std::optional<std::vector<int>> first_copies(nb::handle tokens_in, nb::handle of
   require(tokens.rows == 3 && count >= 0 && at[0] >= 0 && std::is_sorted(at, at + count + 1) &&
               size_t(at[count]) <= tokens.width,
           "not a batch");
+  std::optional<Unlocked> unlocked;
+  if (tokens.width > kManyTokens) unlocked.emplace();
   auto bytes = [&](int kind, int i) {
     return std::string_view(reinterpret_cast<const char*>(tokens[kind] + at[i]),
                             sizeof(int32_t) * (at[i + 1] - at[i]));

@@ -4,8 +4,10 @@ A file that is missing, damaged, unwritable or of another version is ignored.
 """
 
 import json
+import math
 import os
 import re
+import time
 from contextlib import suppress
 from pathlib import Path
 from tempfile import NamedTemporaryFile
@@ -18,8 +20,10 @@ class CacheFile:
         self._path = cache / "crosslane" / folder / (re.sub(r"[^\w.]+", "-", name) + ".json")
         self._version = version
 
-    def read(self) -> dict[str, Any]:
+    def read(self, max_age: float = math.inf) -> dict[str, Any]:
         with suppress(OSError, ValueError, RecursionError):
+            if time.time() - self._path.stat().st_mtime > max_age:
+                return {}
             match json.loads(self._path.read_text()):
                 case {"version": version, **content} if version == self._version:
                     return {str(key): value for key, value in content.items()}

@@ -20,6 +20,7 @@ def profile_cache(tmp_path_factory):
 def brief_calibration(profile_cache, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(profile_cache))
     monkeypatch.setattr(calibration, "_REPEATS", 1)
+    monkeypatch.setattr(calibration, "_LEAST_CPU_SHARE", 0)
 
 
 @pytest.fixture

@@ -85,13 +85,14 @@ def test_two_stages_are_not_brief(scheduler, submit, mixed):
     assert scheduler.take_own(submit(mixed), NOW, within=1.0) is None
 
 
-@pytest.mark.parametrize("cause", ["a run ahead", "another process"])
-def test_the_wait_for_the_device_counts(scheduler, submit, gpu, cause):
-    if cause == "a run ahead":
-        assert scheduler.take_own(submit(gpu, tokens=2000), NOW)
-    else:
-        for _ in range(8):
-            gpu.stages[0].station.contention.observe(2 * MS)
+def test_nothing_is_brief_behind_a_run_that_may_be_late(scheduler, submit, gpu):
+    assert scheduler.take_own(submit(gpu, tokens=2000), NOW)
+    assert scheduler.take_own(submit(gpu), NOW, within=1.0) is None
+
+
+def test_the_wait_for_another_process_counts(scheduler, submit, gpu):
+    for _ in range(8):
+        gpu.stages[0].station.contention.observe(2 * MS)
     request = submit(gpu)
     assert scheduler.take_own(request, NOW, within=MS) is None
     assert scheduler.take_own(request, NOW, within=5 * MS) is not None

@@ -1,12 +1,14 @@
 """The seam between the engine and a device."""
 
 import math
+import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from threading import Lock
+from weakref import WeakSet
 
 import numpy as np
 
@@ -57,6 +59,7 @@ class Lane(ABC):
         self._input = program.input
         self._locks = [Lock() for _ in range(ports)]
         self._closed = False
+        _lanes.add(self)
 
     @staticmethod
     def padded(tokens: int) -> int:
@@ -126,6 +129,18 @@ class Lane(ABC):
 
     @abstractmethod
     def _release(self) -> None: ...
+
+
+_lanes: WeakSet[Lane] = WeakSet()
+
+
+def _unlock_in_child() -> None:
+    """A batch whose caller has left may have been running at the fork."""
+    for lane in _lanes:
+        lane._locks = [Lock() for _ in lane._locks]
+
+
+os.register_at_fork(after_in_child=_unlock_in_child)
 
 
 class Backend(ABC):

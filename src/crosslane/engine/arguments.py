@@ -13,12 +13,14 @@ from crosslane.errors import InputError, TextError
 
 LongText = Literal["truncate", "refuse"]
 _LONG_TEXT_CHOICES = get_args(LongText)
+_AGES = 1e9  # seconds
 _SIZE = re.compile(
     r"([0-9]{1,20}(?:\.[0-9]{1,20})?) ?(?:([KMGT])(i)?)?B?", re.IGNORECASE | re.ASCII
 )
 
 
 def text_list(texts: Iterable[str], name: str = "texts") -> list[str]:
+    """A copy, since a call reads it as it goes."""
     if type(texts) is not list:
         if isinstance(texts, str):
             raise InputError(f"{name} must be a list of strings; for one text, pass [text]")
@@ -26,7 +28,7 @@ def text_list(texts: Iterable[str], name: str = "texts") -> list[str]:
         misleading = isinstance(texts, bytes | bytearray | Mapping | Set)
         if misleading or not isinstance(texts, Iterable) or getattr(texts, "ndim", 1) != 1:
             raise InputError(f"{name} must be a list of strings, not {type(texts).__name__}")
-        texts = list(texts)
+    texts = list(texts)
     for index, text in enumerate(texts):
         if not isinstance(text, str):
             kind = "None" if text is None else f"of type {type(text).__name__}"
@@ -45,7 +47,7 @@ def whole_number(name: str, value: object, least: int, most: int) -> int:
 
 
 def flag(name: str, value: object) -> bool:
-    if value not in (True, False):
+    if getattr(value, "ndim", 0) or value not in (True, False):
         raise InputError(f"{name} must be True or False, not {value!r}")
     return bool(value)
 
@@ -68,15 +70,25 @@ def deadline(timeout: object) -> float:
     """On the clock of `time.monotonic`."""
     if timeout is None:
         return math.inf
-    if isinstance(timeout, bool) or not isinstance(timeout, Real) or not float(timeout) >= 0:
+    if isinstance(timeout, bool) or not isinstance(timeout, Real) or _is_negative(timeout):
         raise InputError(f"timeout must be None, or seconds from 0 up, not {timeout!r}")
-    return time.monotonic() + float(timeout)
+    return time.monotonic() + float(timeout) if timeout < _AGES else math.inf
 
 
 def fraction(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) <= 1:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, Real)
+        or _is_negative(value)
+        or not value <= 1
+    ):
         raise InputError(f"{name} must be a number from 0 to 1, not {value!r}")
     return float(value)
+
+
+def _is_negative(number: Real) -> bool:
+    """Or NaN. A huge integer would overflow a float, so it is compared as it is."""
+    return number < 0 or number != number
 
 
 def byte_count(name: str, value: object) -> int:

@@ -19,10 +19,13 @@ from crosslane.scheduling.cost import IDLE_SECONDS, Points
 FORMAT_VERSION = 1
 
 _SMALLEST = 16  # tokens; the sizes double from here
-_SWEEPS = 2  # over the sizes, so that a bad spell on the machine does not bend the curve
+_SWEEPS = 3  # over the sizes. The fastest counts, so a bad spell does not bend the curve.
 _REPEATS, _SECONDS_EACH = 7, 0.03  # at one size in one sweep, whichever comes first
 _LONGEST_RUN = 0.1  # seconds. Beyond a batch that takes this long, time is taken as proportional.
 _SLOWEST_BUS = 5e9  # bytes a second
+# A lane's caller computes or spins. If it had a CPU for less of the time, the machine was busy.
+_LEAST_CPU_SHARE = 0.75
+_MAX_AGE = 7 * 86400  # seconds, so that a bad Profile that went unnoticed does not last
 
 
 def sample_batch(lane: Lane, tokens: int, seed: int = 0) -> Batch:
@@ -37,25 +40,28 @@ def sample_batch(lane: Lane, tokens: int, seed: int = 0) -> Batch:
 def calibrate(lane: Lane, program: Program, shape: Shape) -> tuple[Profile, bool]:
     """Also says whether the device was free of other work, so that the Profile is worth keeping."""
     samples: dict[int, tuple[Batch, Floats | None]] = {}
-    timings: dict[int, list[Timing]] = {}
+    sweeps: dict[int, list[list[Timing]]] = {}
+    began, cpu_began = time.monotonic(), time.thread_time()
     tokens = min(_SMALLEST, lane.max_tokens)
     while tokens not in samples:
         batch = sample_batch(lane, tokens).split(tokens, lane.max_sequences)[0]
         samples[tokens] = batch, _sample_rows(program, batch)
-        timings[tokens] = _time(lane, *samples[tokens])
-        if median(t.ended - t.started for t in timings[tokens]) < _LONGEST_RUN:
+        sweeps[tokens] = [_time(lane, *samples[tokens])]
+        if _compute(sweeps[tokens][0]) < _LONGEST_RUN:
             tokens = min(2 * tokens, lane.max_tokens)
     for _ in range(_SWEEPS - 1):
         for tokens, sample in samples.items():
-            timings[tokens] += _time(lane, *sample)
+            sweeps[tokens].append(_time(lane, *sample))
+    had_cpu = time.thread_time() - cpu_began >= _LEAST_CPU_SHARE * (time.monotonic() - began)
 
     compute, link, waits = {}, {}, []
     for tokens, (batch, _) in samples.items():
         work, traffic = shape.sizes(batch.token_count, batch.sequence_count)
         fair_wait = NOISE + traffic / _SLOWEST_BUS
-        compute[work] = median(t.ended - t.started for t in timings[tokens])
-        link[traffic] = median(_outside(t, fair_wait) for t in timings[tokens])
-        waits += [t.started - t.launched > fair_wait for t in timings[tokens]]
+        timings = [timing for sweep in sweeps[tokens] for timing in sweep]
+        compute[work] = min(map(_compute, sweeps[tokens]))
+        link[traffic] = median(_outside(t, fair_wait) for t in timings)
+        waits += [t.started - t.launched > fair_wait for t in timings]
 
     smallest, idle = next(iter(samples.values())), []
     for _ in range(_REPEATS):
@@ -65,7 +71,7 @@ def calibrate(lane: Lane, program: Program, shape: Shape) -> tuple[Profile, bool
         waits.append(timing.started - timing.launched > 2 * NOISE)
     curves = _points(compute), _points(link)
     wake = max(0.0, median(idle) - sum(points[0][1] for points in curves))
-    return Profile(*curves, wake), sum(waits) < len(waits) / 10
+    return Profile(*curves, wake), had_cpu and sum(waits) < len(waits) / 10
 
 
 class ProfileCache:
@@ -79,7 +85,7 @@ class ProfileCache:
         self._file = CacheFile("profiles", name, FORMAT_VERSION)
 
     def read(self) -> Profile | None:
-        content = self._file.read()
+        content = self._file.read(_MAX_AGE)
         try:
             curves = [
                 tuple((float(size), float(seconds)) for size, seconds in content[name])
@@ -111,6 +117,10 @@ def _time(lane: Lane, batch: Batch, rows: Floats | None) -> list[Timing]:
     while len(timings) < _REPEATS and timings[-1].returned - first.returned < _SECONDS_EACH:
         timings.append(lane.run_timed(batch, rows)[1])
     return timings
+
+
+def _compute(timings: list[Timing]) -> float:
+    return median(t.ended - t.started for t in timings)
 
 
 def _outside(t: Timing, fair_wait: float) -> float:

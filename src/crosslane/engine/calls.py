@@ -1,6 +1,7 @@
 """One call's dealings with the engine: admission, its requests, its deadline, and leaving."""
 
 import time
+from asyncio import CancelledError
 from collections.abc import Callable, Sequence
 from typing import Self, TypeVar
 
@@ -31,14 +32,20 @@ class Call:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         if self.pending:
-            ENGINE.withdraw(self.pending)
+            _leave(self.pending, error)
+
+    def admit(self) -> None:
+        """A call is refused only once: one that has begun is finished."""
+        if not self._admitted:
+            self.deployment.admit()
+            self._admitted = True
 
     async def ask(self, batch: Batch) -> Floats:
         """The whole of a call that is one batch. It needs no context."""
         deployment = self.deployment
-        deployment.admit()
+        self.admit()
         deployment.check(batch)
         request = Request(batch, self._plans, deployment.fallbacks, self._deadline)
         try:
@@ -46,16 +53,13 @@ class Call:
             if not request.settled:
                 await waiting.until_settled(request)
             return self._rows(request)
-        except BaseException:
-            ENGINE.withdraw([request])
+        except BaseException as error:
+            _leave([request], error)
             raise
 
     def submit(self, batches: list[Batch], is_all: bool) -> None:
-        """Only the first can be refused: a call that has begun is finished."""
         deployment, deadline = self.deployment, self._deadline
-        if not self._admitted:
-            deployment.admit()
-            self._admitted = True
+        self.admit()
         for batch in batches:
             deployment.check(batch)  # here, so that it cannot fail those whom it is merged with
             request = Request(batch, self._plans, deployment.fallbacks, deadline)
@@ -72,8 +76,7 @@ class Call:
 
     async def aside(self, work: Callable[[], T]) -> T:
         """Work that is long enough to keep off an event loop, and to refuse before it starts."""
-        if not self._admitted:
-            self.deployment.admit()
+        self.admit()
         try:
             if time.monotonic() < self._deadline:
                 return await waiting.aside(self._deadline, work)
@@ -94,6 +97,16 @@ class Call:
             f"{self.deployment.name} did not answer within the timeout; allow more time, or send "
             "it less"
         )
+
+
+def _leave(requests: list[Request], why: BaseException | None) -> None:
+    if not isinstance(why, GeneratorExit):
+        ENGINE.withdraw(requests, interrupted=not isinstance(why, Exception | CancelledError))
+        return
+    # The garbage collector is closing a forgotten call, perhaps while this thread holds the
+    # engine's lock. The scheduler drops what is late.
+    for request in requests:
+        request.deadline = -NEVER
 
 
 async def arun_batch(

@@ -7,7 +7,7 @@ the callers. A caller that would only wait for that thread does the job itself.
 import logging
 import os
 import time
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from threading import Condition, Lock, Thread, current_thread
 
@@ -71,12 +71,15 @@ class Engine:
                 self._execute(run)
         except BaseException:
             with self._lock:
+                self._scheduler.mend(last)
                 self._scheduler.abandon(last, time.monotonic())
                 self._attend()
             raise
 
-    def withdraw(self, requests: Iterable[Request]) -> None:
+    def withdraw(self, requests: Sequence[Request], interrupted: bool = False) -> None:
         with self._lock:
+            if interrupted:
+                self._scheduler.mend(requests[-1])
             for request in requests:
                 self._scheduler.withdraw(request, time.monotonic())
             self._attend()

@@ -199,6 +199,9 @@ class Model:
 
         if prefilter is None or (len(documents) <= keep and not fusion):
             return await score(documents)
+        arguments.refuses_long_text(long_text)
+        arguments.check_usage(usage)
+        call.admit()
         similarities = await prefilter._similarities(query, documents, deadline)
         kept = np.sort(best(similarities, keep))
         try:
@@ -353,11 +356,11 @@ class Model:
     async def _similarities(self, query: str, documents: list[str], deadline: float) -> Floats:
         """Each document's cosine with the query. It is worked out on the CPU, if we have that."""
         on_cpu = [plan for plan in self._deployment.every_plan if plan.name == "cpu"]
+        call = Call(self._deployment, deadline, on_cpu)
 
         async def vectors(texts: list[str], prompt: str) -> Floats:
             prefix, pool_from = self._prompts[prompt]
             pack = partial(self._packer.pack_texts, prompt=prefix, pool_from=pool_from)
-            call = Call(self._deployment, deadline, on_cpu)
             shape = len(prefix), self._width
             return await self._answer(call, texts, pack, *shape, True, "truncate", None)
 

@@ -4,8 +4,9 @@ The CPU runs the whole Program, and so does each other device. With each other d
 also two mixed plans: the CPU's front and then that device, and that device and then the CPU's tail.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 from crosslane.backends import Backend, Lane
 from crosslane.backends.cpu import topology
@@ -34,7 +35,7 @@ class _Site:
     max_tokens: int
     is_part: bool
     compiled: list[Lane]  # every lane of the model so far
-    trusts_cache: bool = True
+    trusts_cache: bool
 
     @cached_property
     def lane(self) -> Lane:
@@ -83,11 +84,10 @@ def deploy(
     backends = [backend for backend in backends if backend.device in used]
     compiled: list[Lane] = []
     try:
-        wholes = _compile_wholes(program, backends, compiled, may_skip and forced == "auto")
-        layouts = _layouts(program, wholes, compiled)
-        for sites in layouts.values():
-            for site in sites:
-                site.trusts_cache = not keep_all
+        site = partial(_Site, compiled=compiled, trusts_cache=not keep_all)
+        whole_sites = _whole_sites(program, backends, site, compiled, may_skip and forced == "auto")
+        wholes = {each.backend: each.whole for each in whole_sites}
+        layouts = _layouts(program, whole_sites, site)
         if forced == "auto":
             chosen = _without_losers(layouts)
         else:
@@ -128,30 +128,34 @@ def _matching(forced: str, names: list[str]) -> list[str]:
     raise InputError(f"there is no plan {forced!r} on these devices; use one of {offered}")
 
 
-def _compile_wholes(
-    program: Program, backends: list[Backend], compiled: list[Lane], may_skip: bool
-) -> dict[Backend, Lane]:
-    wholes = {}
+def _whole_sites(
+    program: Program,
+    backends: list[Backend],
+    site: Callable[..., _Site],
+    compiled: list[Lane],
+    may_skip: bool,
+) -> list[_Site]:
+    sites = []
     for backend in backends:
-        lane = None
         try:
             with topology.running_on(backend.cpus):
                 compiled.append(lane := backend.compile(program))
             lane.warm()
+            whole = site(backend, program, lane, lane.max_tokens, is_part=False)
+            if may_skip and backend.device != "cpu":
+                _ = whole.profile  # calibration is its first real work, and may fail too
         except DeviceError as error:
             if not may_skip or backend.device == "cpu":
                 raise
             log.warning("%s is left out: %s", backend.device, error)
         else:
-            wholes[backend] = lane
-    return wholes
+            sites.append(whole)
+    return sites
 
 
-def _layouts(program: Program, wholes: dict[Backend, Lane], compiled: list[Lane]) -> _Layouts:
-    layouts = {
-        backend.device: [_Site(backend, program, lane, lane.max_tokens, False, compiled)]
-        for backend, lane in wholes.items()
-    }
+def _layouts(program: Program, whole_sites: list[_Site], site: Callable[..., _Site]) -> _Layouts:
+    layouts = {each.backend.device: [each] for each in whole_sites}
+    wholes = {each.backend: each.whole for each in whole_sites}
     *others, cpu = wholes
     if cpu.device != "cpu":
         return layouts
@@ -161,7 +165,7 @@ def _layouts(program: Program, wholes: dict[Backend, Lane], compiled: list[Lane]
             if parts[0].output.rows is Rows.TOKENS:
                 tokens = max(min(tokens, _MAX_CUT_TOKENS), program.max_length)
             layouts["+".join(backend.device for backend in order)] = [
-                _Site(backend, part, wholes[backend], tokens, True, compiled)
+                site(backend, part, wholes[backend], tokens, is_part=True)
                 for backend, part in zip(order, parts, strict=True)
             ]
     return layouts

@@ -84,6 +84,9 @@ class _Timeline:
             place = {"pid": group, "tid": self._tracks[key][0]}
             self._write(ph="M", name="thread_name", **place, args={"name": track})
         number, last_end = self._tracks[key]
+        if group == _DEVICES and start < end <= last_end:  # the other port reported first
+            self._span(group, (key,), track, name, start, end, facts)
+            return
         # A GPU's times are a few microseconds out, and a viewer drops spans that overlap.
         begin, finish = (int(1e9 * (t - self._origin)) for t in (max(start, last_end), end))
         if finish > begin + 1:
@@ -111,6 +114,8 @@ def trace(path: str | os.PathLike[str]) -> Iterator[None]:
     global current
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"the trace's path must be a string or a Path, not {type(path).__name__}")
+    if "\0" in str(path):
+        raise InputError("the trace's path holds a NUL character; choose another")
     with _starting, _reporting(path):
         if current is not None:
             raise InputError("a trace is already being written; end that one first")

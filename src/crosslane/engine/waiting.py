@@ -10,7 +10,8 @@ from collections import deque
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from functools import partial, wraps
-from threading import TIMEOUT_MAX, Lock, local
+from queue import Empty, SimpleQueue
+from threading import local
 from typing import Any, ParamSpec, TypeVar
 from weakref import ref
 
@@ -106,10 +107,11 @@ async def until_settled(request: Request) -> None:
     """Return once it is, or at its deadline."""
     left = request.deadline - time.monotonic()
     if this_thread.blocking:
-        (lock := Lock()).acquire()
-        request.on_settled = lock.release
+        bell: SimpleQueue[None] = SimpleQueue()  # which, unlike a lock, may be rung twice
+        request.on_settled = partial(bell.put, None)
         if not request.settled:
-            lock.acquire(timeout=min(max(left, 0), TIMEOUT_MAX) if left < NEVER else -1)
+            with suppress(Empty):
+                bell.get(timeout=max(left, 0) if left < NEVER else None)
         return
     loop = asyncio.get_running_loop()
     future = loop.create_future()

@@ -57,15 +57,21 @@ def free_time(station: Station, now: float) -> float:
     """When the runs that it has will be done. One that is overdue may take as long again."""
     if not station.running:
         return now
-    overdue = now - station.running[0].due
-    return max(now + (overdue if overdue > _GRACE else 0.0), station.running[-1].due)
+    return max(now + _overdue(station, now), station.running[-1].due)
+
+
+def _overdue(station: Station, now: float) -> float:
+    late = now - station.running[0].due if station.running else 0.0
+    return late if late > _GRACE else 0.0
 
 
 def _pace(plan: Plan, batch: Batch, now: float) -> float:
     """The seconds that `batch` would take of the plan's busiest station."""
     runs, tokens, sequences = _as_runs(plan, batch.token_count, batch.sequence_count)
     return runs * max(
-        stage.station.contention.delay + max(stage.cost.estimate(tokens, sequences, now))
+        stage.station.contention.delay
+        + _overdue(stage.station, now)
+        + max(stage.cost.estimate(tokens, sequences, now))
         for stage in plan.stages
     )
 

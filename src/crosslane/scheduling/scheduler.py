@@ -39,6 +39,7 @@ class Scheduler:
                 if fits and queue.tokens + batch.token_count <= queue.open_up_to:
                     request.pieces.append(piece := Piece(request, batch, 0, queue, ()))
                     queue.add(piece)
+                    self.stirred.add(plan.stages[0].station)
                     return
         self._place(request, batch, 0, (), now)
 
@@ -69,6 +70,8 @@ class Scheduler:
             len(queue.pieces) == 1 if within is None else _is_brief(queue, now, within)
         ):
             return None
+        if len(queue.pieces) > 1:
+            request.company = list(queue.pieces)
         if (run := self._merge(station, now)) is not None:
             run.host = request
             self._start(run, now)
@@ -90,8 +93,8 @@ class Scheduler:
         """`rows` has one for each sequence of the run's pieces, if this was its last stage."""
         stage, plan = run.stage, run.plan
         station, now = stage.station, timing.returned
-        # If the run before it has yet to report, the time that this one waited may have been its.
-        free_since = station.last_ended if station.running[0] is run else timing.started
+        # If another run has yet to report, the time that this one waited may have been its.
+        free_since = station.last_ended if len(station.running) == 1 else timing.started
         held_up = stage.cost.observe(run.tokens, run.sequences, timing, free_since)
         station.contention.observe(held_up)
         station.last_ended = max(station.last_ended, timing.ended)
@@ -108,11 +111,15 @@ class Scheduler:
             assert rows is not None
             plan.batches, plan.last_ended, plan.backoff = plan.batches + 1, now, 0.0
             self._answer(run, rows)
+        if run.host is not None:
+            run.host.company = ()
 
     def fail(self, run: Run, error: BaseException, now: float) -> None:
         """After a DeviceError the plan is out of use, and its work goes to the others."""
         self._vacate(run, now)
         plan = run.plan
+        if run.host is not None:
+            run.host.company = ()
         probing_fault = not run.pieces and plan.fault is not None  # any error leaves it out of use
         if not isinstance(error, DeviceError) and not probing_fault:
             for piece in run.pieces:
@@ -135,16 +142,28 @@ class Scheduler:
 
     def abandon(self, host: Request, now: float) -> None:
         """Its caller was interrupted, perhaps in a run. The work in that run is queued again."""
+        # An interrupt can also come between a queue and a run, or between two answers.
+        strays = dict.fromkeys(host.company)
         for plan in (*host.plans, *host.fallbacks):
             for stage in plan.stages:
                 station = stage.station
                 for run in [run for run in station.running if run.host is host]:
                     self._vacate(run, now)
-                    self._place_again(run.pieces, (), now)
+                    strays |= dict.fromkeys(run.pieces)
                 for run in station.arrived:
                     if run.host is host:
                         run.host = None
                 self.stirred.add(station)
+        for piece in strays:
+            piece.queue.discard(piece)
+        self._place_again([piece for piece in strays if piece in piece.request.pieces], (), now)
+        host.company = ()
+
+    def mend(self, request: Request) -> None:
+        """Its caller was interrupted, perhaps inside one of these methods."""
+        for plan in (*request.plans, *request.fallbacks):
+            for queue in plan.queues.values():
+                queue.recount()
 
     def retire(self, plan: Plan) -> None:
         """Its model is closed. What is still queued will fail on the closed lanes."""
@@ -197,7 +216,7 @@ class Scheduler:
         # Nothing tells us that a GPU which gets no work is free again, unless we ask.
         if not station.running:
             self._probe_at(avoided, max(now, station.last_ended + _PROBE_CONTENDED))
-        if batch.token_count <= _QUERY_TOKENS:
+        if batch.token_count <= _QUERY_TOKENS and station is not plan.stages[0].station:
             if 0 < now - plan.relieved_at < _STANDBY:
                 plan.ready_until = now + _STANDBY
             plan.relieved_at = now
@@ -276,10 +295,10 @@ class Scheduler:
             request, count = piece.request, piece.batch.sequence_count
             if not request.settled:
                 request.answer(piece.first, rows[at : at + count])
-                if not request.unanswered:
+                if request.unanswered <= 0:
+                    self.settled.append(request)
                     request.settled = True
                     request.pieces.clear()
-                    self.settled.append(request)
             at += count
 
     def _settle(self, request: Request, error: BaseException) -> None:
@@ -296,12 +315,12 @@ class Scheduler:
 
 
 def _is_brief(queue: Queue, now: float, within: float) -> bool:
-    """Whether all of it makes one short run, with no deadline that a slow device could pass."""
+    """Whether it is whole requests that make one short run, with no deadline for it to pass."""
     plan, (stage, *later) = queue.plan, queue.plan.stages
     if later or queue.tokens > plan.max_tokens or queue.sequences > plan.max_sequences:
         return False
     station = stage.station
     seconds = sum(stage.cost.estimate(queue.tokens, queue.sequences, now))
-    if free_time(station, now) + station.contention.delay + seconds > now + within:
+    if station.running or station.contention.delay + seconds > within:
         return False
-    return all(piece.request.deadline == NEVER for piece in queue.pieces)
+    return all(p.request.deadline == NEVER and len(p.request.pieces) == 1 for p in queue.pieces)

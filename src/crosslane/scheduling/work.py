@@ -71,6 +71,7 @@ class Request:
 
     __slots__ = (
         "batch",
+        "company",
         "deadline",
         "error",
         "fallbacks",
@@ -93,6 +94,7 @@ class Request:
         self.batch, self.plans, self.fallbacks, self.deadline = batch, plans, fallbacks, deadline
         self.submitted = 0.0
         self.pieces: list[Piece] = []
+        self.company: Sequence[Piece] = ()  # that its caller is running
         self.unanswered = batch.sequence_count
         self.settled = False
         self.rows: Floats | None = None
@@ -144,6 +146,17 @@ class Queue:
         if not self.pieces:
             self.tokens = self.sequences = self.open_up_to = 0
             if self in (queues := self.plan.stages[0].station.queues):
+                queues.remove(self)
+
+    def recount(self) -> None:
+        """After an interrupt, which may have come halfway through a change."""
+        self.tokens = sum(piece.batch.token_count for piece in self.pieces)
+        self.sequences = sum(piece.batch.sequence_count for piece in self.pieces)
+        self.plan.queued_tokens = sum(queue.tokens for queue in self.plan.queues.values())
+        queues = self.plan.stages[0].station.queues
+        if not self.pieces:
+            self.open_up_to = 0
+            if self in queues:
                 queues.remove(self)
 
 
