@@ -23,3 +23,6 @@ install(TARGETS _rows LIBRARY DESTINATION crosslane/program)
 nanobind_add_module(_link NOMINSIZE native/cuda/module.cpp)
 target_link_libraries(_link PRIVATE ${CMAKE_DL_LIBS})
 install(TARGETS _link LIBRARY DESTINATION crosslane/backends/cuda)
+
+nanobind_add_module(_gate NOMINSIZE native/gate/module.cpp)
+install(TARGETS _gate LIBRARY DESTINATION crosslane/preemption)
