@@ -1,4 +1,4 @@
-// The Python module. backends/cpu/lowering.py is its one caller, and _native.pyi describes it.
+// The Python module. backends/cpu/_native.pyi describes it.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
@@ -15,6 +15,7 @@
 #include "../view.hpp"
 #include "isa.hpp"
 #include "lane.hpp"
+#include "offline_lane.hpp"
 #include "pack.hpp"
 
 namespace nb = nanobind;
@@ -24,9 +25,9 @@ namespace {
 
 using Floats = nb::ndarray<const float, nb::c_contig, nb::device::cpu>;
 
-// A lane, with the Python arrays that its steps point into.
-struct BoundLane : Lane {
-  using Lane::Lane;
+// A forward pass, with the Python arrays that its steps point into.
+struct BoundForward : Forward {
+  using Forward::Forward;
 
   const float* keep(const Floats& array) { return arrays.emplace_back(array).data(); }
 
@@ -40,51 +41,54 @@ Outputs outputs(const std::vector<Slot>& slots) {
   return out;
 }
 
-void add_embed(BoundLane& lane, const std::vector<Slot>& out, Floats words, Floats types,
+void add_embed(BoundForward& forward, const std::vector<Slot>& out, Floats words, Floats types,
                Floats positions) {
-  lane.add(Rows::tokens,
-           EmbedStep{outputs(out), {lane.keep(words), lane.keep(types), lane.keep(positions)}});
+  forward.add(
+      Rows::tokens,
+      EmbedStep{outputs(out), {forward.keep(words), forward.keep(types), forward.keep(positions)}});
 }
 
-void add_input(BoundLane& lane, Rows rows, const std::vector<Slot>& out, int width) {
-  lane.add(rows, InputStep{outputs(out), width});
+void add_input(BoundForward& forward, Rows rows, const std::vector<Slot>& out, int width) {
+  forward.add(rows, InputStep{outputs(out), width});
 }
 
-void add_norm(BoundLane& lane, Rows rows, const std::vector<Slot>& out, Slot x,
+void add_norm(BoundForward& forward, Rows rows, const std::vector<Slot>& out, Slot x,
               std::optional<Slot> residual, int width, Floats weight, Floats bias, float epsilon) {
-  lane.add(rows, NormStep{outputs(out), x, residual.value_or(x), residual.has_value(), width,
-                          lane.keep(weight), lane.keep(bias), epsilon});
+  forward.add(rows, NormStep{outputs(out), x, residual.value_or(x), residual.has_value(), width,
+                             forward.keep(weight), forward.keep(bias), epsilon});
 }
 
-void add_convert(BoundLane& lane, Rows rows, const std::vector<Slot>& out, Slot x) {
-  lane.add(rows, ConvertStep{outputs(out), x});
+void add_convert(BoundForward& forward, Rows rows, const std::vector<Slot>& out, Slot x) {
+  forward.add(rows, ConvertStep{outputs(out), x});
 }
 
-void add_linear(BoundLane& lane, Rows rows, Slot out, Slot x, Floats weight, Floats bias,
+void add_linear(BoundForward& forward, Rows rows, Slot out, Slot x, Floats weight, Floats bias,
                 Activation activation) {
-  const float* kept_bias = lane.keep(bias);
+  const float* kept_bias = forward.keep(bias);
   Unlocked unlocked;
-  auto packed = pack(weight.data(), out.width, x.width, x.type, lane.kernels(), lane.weights());
-  lane.add(rows, LinearStep{out, x, packed, kept_bias, activation});
+  auto packed =
+      pack(weight.data(), out.width, x.width, x.type, forward.kernels(), forward.weights());
+  forward.add(rows, LinearStep{out, x, packed, kept_bias, activation});
 }
 
-void add_attention(BoundLane& lane, Slot out, Slot qkv, int heads, float scale,
+void add_attention(BoundForward& forward, Slot out, Slot qkv, int heads, float scale,
                    std::optional<Floats> bias, int bias_centre) {
-  lane.add(Rows::sequences,
-           AttentionStep{out, qkv, heads, scale, bias ? lane.keep(*bias) + bias_centre : nullptr,
-                         bias ? int(bias->shape(1)) : 0});
+  forward.add(Rows::sequences, AttentionStep{out, qkv, heads, scale,
+                                             bias ? forward.keep(*bias) + bias_centre : nullptr,
+                                             bias ? int(bias->shape(1)) : 0});
 }
 
-void add_pool(BoundLane& lane, const std::vector<Slot>& out, Slot x, int width,
+void add_pool(BoundForward& forward, const std::vector<Slot>& out, Slot x, int width,
               const std::vector<Pooling>& modes) {
   PoolStep step{outputs(out), x, width, {}, int(modes.size())};
   if (modes.size() > std::size(step.modes)) throw std::length_error("pooling modes");
   std::copy(modes.begin(), modes.end(), step.modes);
-  lane.add(Rows::sequences, step);
+  forward.add(Rows::sequences, step);
 }
 
 // Fills `result`. Returns when the batch was launched, and when the work on it started and ended.
-std::tuple<double, double, double> run(BoundLane& lane, nb::handle tokens_in, nb::handle offsets_in,
+template <class AnyLane>
+std::tuple<double, double, double> run(AnyLane& lane, nb::handle tokens_in, nb::handle offsets_in,
                                        int pool_from, std::optional<Floats> input,
                                        nb::handle result) {
   const View<const int32_t> tokens(tokens_in), offsets(offsets_in);
@@ -95,12 +99,23 @@ std::tuple<double, double, double> run(BoundLane& lane, nb::handle tokens_in, nb
                     input ? input->data() : nullptr,
                     int(offsets.width) - 1,
                     pool_from};
-  require(out.rows == lane.result_rows(batch) && out.width == lane.result_width() &&
+  require(out.rows == lane.forward().result_rows(batch) &&
+              out.width == lane.forward().result_width() &&
               (out.rows == 1 || out[1] == out[0] + out.width),
           "the result has another shape");
   Unlocked unlocked;
-  const double launched = now(), started = lane.run(batch, out[0]);
-  return {launched, started, now()};
+  const double launched = now();
+  const auto [started, ended] = lane.run(batch, out[0]);
+  return {launched, started, ended};
+}
+
+template <class AnyLane, class Pool>
+nb::class_<AnyLane> bind_lane(nb::module_& m, const char* name, const char* pool_name) {
+  nb::class_<Pool>(m, pool_name, nb::is_weak_referenceable())
+      .def(nb::init<int, std::vector<int>>());
+  return nb::class_<AnyLane>(m, name)
+      .def(nb::init<std::shared_ptr<BoundForward>, std::shared_ptr<Pool>, std::shared_ptr<Gate>>())
+      .def("run", run<AnyLane>, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg());
 }
 
 }  // namespace
@@ -138,10 +153,8 @@ NB_MODULE(_native, m) {
   m.def("amx_withheld", amx_withheld);
 
   nb::class_<Slot>(m, "Slot").def(nb::init<Type, bool, int, int, size_t>());
-  nb::class_<ThreadPool>(m, "ThreadPool", nb::is_weak_referenceable())
-      .def(nb::init<int, std::vector<int>>());
-  nb::class_<BoundLane>(m, "Lane")
-      .def(nb::init<const Kernels&, std::shared_ptr<ThreadPool>, int>())
+  nb::class_<BoundForward>(m, "Forward")
+      .def(nb::init<const Kernels&, int>())
       .def("add_embed", add_embed)
       .def("add_input", add_input)
       .def("add_norm", add_norm, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(),
@@ -151,9 +164,9 @@ NB_MODULE(_native, m) {
       .def("add_attention", add_attention, nb::arg(), nb::arg(), nb::arg(), nb::arg(),
            nb::arg().none(), nb::arg())
       .def("add_pool", add_pool)
-      .def("finish", &BoundLane::finish)
-      .def("stand_by", &BoundLane::stand_by)
-      .def("run", run, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg());
+      .def("finish", &BoundForward::finish);
+  bind_lane<Lane, ThreadPool>(m, "Lane", "ThreadPool").def("stand_by", &Lane::stand_by);
+  bind_lane<OfflineLane, OfflinePool>(m, "OfflineLane", "OfflinePool");
 }
 
 }  // namespace crosslane

@@ -98,12 +98,20 @@ struct Group {
   size_t capacity;  // rows that each slot has room for
 };
 
+// The gate, as offline work's kernels see it.
+struct Stop {
+  const uint32_t* word;
+  void (*pass)(void* gate);  // sleeps until the word is zero
+  void* gate;
+};
+
 // One thread's share of a step.
 struct Task {
   const Group& group;
   int rows;
   int part, parts;
   std::byte* scratch;
+  const Stop* stop = nullptr;  // for offline work
 };
 
 struct Bytes {
@@ -119,6 +127,7 @@ struct Kernels {
   void (*enter)();        // each thread calls these around a forward pass
   void (*leave)();
   void (*exercise)();  // keeps the matrix unit powered
+  void (*give_way)(const Stop*);
   void (*embed)(const EmbedStep&, const Task&);
   void (*input)(const InputStep&, const Task&);
   void (*norm)(const NormStep&, const Task&);

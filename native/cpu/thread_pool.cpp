@@ -1,9 +1,6 @@
 #include "thread_pool.hpp"
 
-#include <pthread.h>
 #include <sched.h>
-#include <signal.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <condition_variable>
@@ -22,22 +19,6 @@ constexpr double kAcceptTime = 20e-6;  // within which a thread that is standing
 constexpr int kLinesAtOnce = 64;       // of a drill, between two looks for a job
 constexpr int kLooksBetweenYields = 32;
 
-std::atomic<int> forks;
-[[maybe_unused]] const int fork_hook = pthread_atfork(nullptr, nullptr, [] { ++forks; });
-
-void stay_within([[maybe_unused]] const std::vector<int>& cpus) {
-#if defined(__linux__)
-  // The process's mask may have narrowed since the pool was made, as in a forked child.
-  cpu_set_t allowed, set;
-  if (sched_getaffinity(getpid(), sizeof allowed, &allowed)) return;
-  CPU_ZERO(&set);
-  for (int cpu : cpus) {
-    if (cpu < CPU_SETSIZE && CPU_ISSET(cpu, &allowed)) CPU_SET(cpu, &set);
-  }
-  sched_setaffinity(0, sizeof set, &set);  // if empty or refused, the thread stays as it is
-#endif
-}
-
 int current_cpu() {
 #if defined(__linux__)
   return sched_getcpu();
@@ -50,7 +31,7 @@ struct Standby {
   std::shared_ptr<const Drill> current() {
     if (now() >= until) return nullptr;
     std::lock_guard lock(mutex);
-    return drill;
+    return drill && !drill->is_off() ? drill : nullptr;
   }
 
   std::atomic<double> until = 0;
@@ -131,11 +112,7 @@ class alignas(kUnshared) Worker {
   }
 
   void serve(int seat, const std::vector<int>& cpus) {
-    sigset_t all;  // leave the process's signals to its own threads, and keep only faults
-    sigfillset(&all);
-    for (int fault : {SIGSEGV, SIGBUS, SIGILL, SIGFPE}) sigdelset(&all, fault);
-    pthread_sigmask(SIG_BLOCK, &all, nullptr);
-    stay_within(cpus);
+    settle_thread(cpus);
     while (true) {
       await_signal(seat);
       State seen = kOffered;
@@ -159,32 +136,19 @@ class alignas(kUnshared) Worker {
 
 }  // namespace
 
-// Threads do not survive a fork, and locks may be left held. A child abandons the whole crew.
 struct ThreadPool::Crew {
-  const int fork = forks;
   std::mutex turn;
   Standby standby;
   std::vector<std::unique_ptr<Worker>> workers;  // by seat, started on first use
 };
 
-ThreadPool::ThreadPool(int size, std::vector<int> cpus)
-    : size_(size), cpus_(std::move(cpus)), crew_(new Crew) {}
+ThreadPool::ThreadPool(int size, std::vector<int> cpus) : size_(size), cpus_(std::move(cpus)) {}
 
-ThreadPool::~ThreadPool() {
-  if (crew_.load()->fork == forks) delete crew_;
-}
+ThreadPool::~ThreadPool() = default;
 
-ThreadPool::Crew& ThreadPool::crew() {
-  Crew* crew = crew_;
-  if (crew->fork != forks) {
-    auto fresh = std::make_unique<Crew>();
-    if (crew_.compare_exchange_strong(crew, fresh.get())) crew = fresh.release();
-  }
-  return *crew;
-}
-
-std::unique_lock<std::mutex> ThreadPool::take_turn() {
-  std::unique_lock lock(crew().turn, std::try_to_lock);
+std::unique_lock<std::mutex> ThreadPool::take_turn(bool spin) {
+  if (!spin) return std::unique_lock(crew_.get().turn);
+  std::unique_lock lock(crew_.get().turn, std::try_to_lock);
   for (const double until = lock ? 0 : now() + kTurnSpinTime; !lock;) {
     std::this_thread::yield();
     now() < until ? void(lock.try_lock()) : lock.lock();
@@ -193,14 +157,14 @@ std::unique_lock<std::mutex> ThreadPool::take_turn() {
 }
 
 void ThreadPool::stand_by(double seconds, std::shared_ptr<const Drill> drill) {
-  Standby& standby = crew().standby;
+  Standby& standby = crew_.get().standby;
   std::lock_guard lock(standby.mutex);
   standby.drill = std::move(drill);
   standby.until = now() + seconds;
 }
 
 void ThreadPool::run(int seats, const Job& job) {
-  Crew& crew = this->crew();
+  Crew& crew = crew_.get();
 
   // The caller sits in for the thread that is pinned where it runs, so the two never compete.
   const bool pinned = int(cpus_.size()) == size_;
@@ -209,7 +173,7 @@ void ThreadPool::run(int seats, const Job& job) {
   const int own = std::min(here, seats - 1);
 
   // From any other CPU, it leaves even that seat to a thread that has the weights in its cache.
-  const bool yields_seat = here >= seats && now() < crew.standby.until;
+  const bool yields_seat = here >= seats && crew.standby.current();
 
   crew.workers.resize(size_);
   for (int seat = 0; seat < seats; ++seat) {

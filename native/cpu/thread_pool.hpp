@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "steps.hpp"
+#include "threads.hpp"
 
 namespace crosslane {
 
@@ -27,6 +28,7 @@ struct Drill {
   // By seat. They are only prefetched, so they may be gone.
   std::vector<std::vector<Bytes>> weights;
   void (*exercise)();
+  std::function<bool()> is_off;  // while offline work wants the idle time
 };
 
 class ThreadPool {
@@ -39,8 +41,8 @@ class ThreadPool {
 
   int size() const { return size_; }
 
-  // Spins a while first: behind a query, the wait is shorter than a thread takes to wake.
-  std::unique_lock<std::mutex> take_turn();
+  // It may spin a while first: behind a query, the wait is shorter than a thread takes to wake.
+  std::unique_lock<std::mutex> take_turn(bool spin);
 
   // Offer `job` to seats 0 to `seats` - 1. The caller takes one seat itself, and never waits for a
   // sleeping thread: one that wakes after the caller has finished does not run the job at all. So
@@ -53,11 +55,9 @@ class ThreadPool {
  private:
   struct Crew;
 
-  Crew& crew();
-
   const int size_;
   const std::vector<int> cpus_;
-  std::atomic<Crew*> crew_;
+  PerProcess<Crew> crew_;
 };
 
 }  // namespace crosslane

@@ -19,6 +19,7 @@ class Head {
  public:
   Head(const AttentionStep& step, const Task& task, int first, int length, int head)
       : step_(step),
+        stop_(task.stop),
         qkv_(step.qkv, task.group),
         out_(step.out, task.group),
         first_(first),
@@ -36,13 +37,18 @@ class Head {
         scores_(reinterpret_cast<float*>(weights_.data + kBlockRows * padded_length_ * kSize)) {}
 
   void run() const {
+    give_way(stop_);
     pack_keys();
+    give_way(stop_);
     pack_values();
     for (int query = 0; query < length_; query += kBlockRows) {
       const int rows = least(kBlockRows, length_ - query);
       float inverse_sums[kBlockRows];
+      give_way(stop_);
       score(query, rows);
+      give_way(stop_);
       softmax(query, rows, inverse_sums);
+      give_way(stop_);
       mix(query, rows, inverse_sums);
     }
   }
@@ -170,6 +176,7 @@ class Head {
   }
 
   const AttentionStep step_;
+  const Stop* const stop_;
   const Matrix qkv_, out_;
   const int first_, length_, head_, width_, head_lines_, padded_length_, key_lines_;
   const size_t scores_step_;

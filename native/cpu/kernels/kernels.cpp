@@ -22,6 +22,7 @@ const Kernels kernels{
     .enter = [] { flush_subnormals(), tiles::configure(); },
     .leave = [] { tiles::release(), restore_subnormals(); },
     .exercise = [] { tiles::exercise(); },
+    .give_way = [](const Stop* stop) { give_way(stop); },
     .embed = embed,
     .input = input,
     .norm = norm,

@@ -8,6 +8,7 @@
 // one sequential stream. An i8 row has one more line, which holds its Range.
 #pragma once
 
+#include "give_way.hpp"
 #include "math.hpp"
 
 namespace crosslane::CROSSLANE_ISA {
@@ -112,6 +113,7 @@ CROSSLANE_INLINE void for_each_row(const Outputs& out, const Task& task, auto co
   float* buffer = reinterpret_cast<float*>(task.scratch);
   auto [begin, end] = share(task.rows, task.part, task.parts);
   for (int index = begin; index < end; ++index) {
+    give_way(task.stop);
     compute(index, buffer);
     write_outputs(out, task.group, index, buffer);
   }

@@ -37,6 +37,7 @@ inline void pool(const PoolStep& step, const Task& task) {
     const Span tokens{least(task.group.pool_from, length - 1), length};
     // Each mode writes over the padding of the one before.
     for (int i = 0; i < step.mode_count; ++i) {
+      give_way(task.stop);
       pool_one(step.modes[i], x, step.x.width, offsets[sequence] - offsets[0], tokens,
                y + i * step.width);
     }

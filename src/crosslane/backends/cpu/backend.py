@@ -1,5 +1,7 @@
 """The cpu back end: a forward pass is one native call, with the GIL released."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -9,17 +11,21 @@ from crosslane.backends.cpu import _native, topology
 from crosslane.backends.cpu._native import Type
 from crosslane.backends.cpu.discovery import find_cpu
 from crosslane.backends.cpu.lowering import Types, lower
-from crosslane.errors import DeviceError
-from crosslane.program import Batch, Floats, Program, Rows
+from crosslane.errors import CrosslaneError, DeviceError
+from crosslane.preemption.gates import gate_of
+from crosslane.program import Batch, Floats, Linear, Program, Rows
 
 MAX_THREADS = 1024
 
 # Enough for the threads to finish a batch together, and few enough for Ctrl-C to be prompt.
 _TOKENS_PER_THREAD = 2048
+# Suspensions stretch an offline batch, so it is smaller: about 0.2 s of a thread's work in fp32.
+_OFFLINE_PRODUCTS = 1 << 33
 _TILE_ROWS = 16
 
 # Models share a pool and take turns, so that one's spinning threads never slow another's.
 _pools: WeakValueDictionary[tuple[int, ...], _native.ThreadPool] = WeakValueDictionary()
+_offline_pools: WeakValueDictionary[tuple[int, ...], _native.OfflinePool] = WeakValueDictionary()
 
 
 class CpuBackend(Backend):
@@ -41,18 +47,24 @@ class CpuBackend(Backend):
         if self._threads > MAX_THREADS:
             raise DeviceError(f"the cpu runs at most {MAX_THREADS} threads, not {threads}")
         self.cpus = cpus if self._threads <= len(cpus) else ()
+        self.gate = gate_of(self.device)
         self.station = self.device, self._threads, self.cpus
         self.hardware = f"{cpu.model} {self._kernels.name} {self._threads} threads"
 
     def compile(self, program: Program, max_tokens: int | None = None) -> Lane:
-        native = _native.Lane(self._kernels, _pool(self._threads, self.cpus), program.max_length)
-        try:
-            lower(program, self._types(), native)
-        except MemoryError:
-            raise DeviceError(
-                "there is not enough memory for the model; try int8, or fewer threads"
-            ) from None
-        return _CpuLane(program, max_tokens or _TOKENS_PER_THREAD * self._threads, native)
+        forward = _native.Forward(self._kernels, program.max_length)
+        with _explaining_memory_errors():
+            lower(program, self._types(), forward)
+            native = _native.Lane(forward, _pool(self._threads, self.cpus), self.gate)
+        return _CpuLane(program, max_tokens or _TOKENS_PER_THREAD * self._threads, forward, native)
+
+    def compile_offline(self, program: Program, whole: Lane) -> Lane:
+        assert isinstance(whole, _CpuLane)
+        forward = whole.share()
+        with _explaining_memory_errors():
+            pool = _offline_pool(self._threads, self.cpus)
+            native = _native.OfflineLane(forward, pool, self.gate)
+        return _CpuLane(program, _offline_tokens(program) * self._threads, forward, native)
 
     def _types(self) -> Types:
         if self.precision == "int8":
@@ -66,13 +78,27 @@ class _CpuLane(Lane):
     def padded(tokens: int) -> int:
         return tokens + -tokens % _TILE_ROWS
 
-    def __init__(self, program: Program, max_tokens: int, native: _native.Lane) -> None:
+    def __init__(
+        self,
+        program: Program,
+        max_tokens: int,
+        forward: _native.Forward,
+        native: _native.Lane | _native.OfflineLane,
+    ) -> None:
         super().__init__(program, max_tokens, max_tokens, CpuBackend.ports)
-        self._native = native
+        self._shared, self._native = forward, native
         self._by_token, self._width = program.output.rows is Rows.TOKENS, program.output.width
 
+    def share(self) -> _native.Forward:
+        """The steps and their weights, which live until the last lane that has them is closed."""
+        try:
+            return self._shared
+        except AttributeError:
+            raise CrosslaneError("the model is closed; load it again") from None
+
     def stand_by(self, seconds: float) -> None:
-        if native := getattr(self, "_native", None):  # unless it is closed
+        native = getattr(self, "_native", None)  # unless it is closed
+        if isinstance(native, _native.Lane):
             native.stand_by(seconds)
 
     def _forward(self, batch: Batch, rows: Floats | None, _port: int) -> Worked:
@@ -84,7 +110,23 @@ class _CpuLane(Lane):
             raise DeviceError(f"cannot start the cpu's threads ({error}); use fewer") from error
 
     def _release(self) -> None:
-        del self._native
+        del self._shared, self._native
+
+
+@contextmanager
+def _explaining_memory_errors() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise DeviceError(
+            "there is not enough memory for the model; try int8, or fewer threads"
+        ) from None
+
+
+def _offline_tokens(program: Program) -> int:
+    """For each thread. With room for less than the longest sequence, some would get none."""
+    weights = sum(op.weight.size for op in program.ops if isinstance(op, Linear))
+    return min(max(_OFFLINE_PRODUCTS // max(weights, 1), program.max_length), _TOKENS_PER_THREAD)
 
 
 def _pool(threads: int, near: tuple[int, ...]) -> _native.ThreadPool:
@@ -93,3 +135,8 @@ def _pool(threads: int, near: tuple[int, ...]) -> _native.ThreadPool:
     allowed = topology.allowed_cpus()
     cpus = list(near) or (allowed if threads == len(allowed) else [])
     return _pools.setdefault((threads, *cpus), _native.ThreadPool(threads, cpus))
+
+
+def _offline_pool(threads: int, near: tuple[int, ...]) -> _native.OfflinePool:
+    cpus = list(near) or topology.allowed_cpus()
+    return _offline_pools.setdefault((threads, *cpus), _native.OfflinePool(threads, cpus))

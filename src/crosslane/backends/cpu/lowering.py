@@ -58,8 +58,8 @@ class _Step:
     outputs: list[_Buffer]
 
 
-def lower(program: Program, types: Types, lane: _native.Lane) -> None:
-    """Fill `lane` with the steps of `program`."""
+def lower(program: Program, types: Types, forward: _native.Forward) -> None:
+    """Fill `forward` with the steps of `program`."""
     result = _Buffer(program.output)
     steps = _choose_buffers(program, types, result)
     uses = [[*step.inputs, *step.outputs] for step in steps] + [[result]]
@@ -67,8 +67,16 @@ def lower(program: Program, types: Types, lane: _native.Lane) -> None:
     slots = {b: Slot(b.type, b.tiled, b.width, b.lines, offset) for b, offset in offsets.items()}
     for step in steps:
         rows = _native.Rows[step.outputs[0].value.rows.name]
-        _add(lane, step.op, rows, [slots[b] for b in step.outputs], [slots[b] for b in step.inputs])
-    lane.finish(slots[result], _native.Rows[result.value.rows.name], result.value.width, row_bytes)
+        _add(
+            forward,
+            step.op,
+            rows,
+            [slots[b] for b in step.outputs],
+            [slots[b] for b in step.inputs],
+        )
+    forward.finish(
+        slots[result], _native.Rows[result.value.rows.name], result.value.width, row_bytes
+    )
 
 
 def _choose_buffers(program: Program, types: Types, result: _Buffer) -> list[_Step]:
@@ -101,22 +109,22 @@ def _choose_buffers(program: Program, types: Types, result: _Buffer) -> list[_St
 
 
 def _add(
-    lane: _native.Lane, op: Op | None, rows: _native.Rows, out: list[Slot], inputs: list[Slot]
+    forward: _native.Forward, op: Op | None, rows: _native.Rows, out: list[Slot], inputs: list[Slot]
 ) -> None:
     match op:
         case None:
-            lane.add_convert(rows, out, inputs[0])
+            forward.add_convert(rows, out, inputs[0])
         case Embed():
-            lane.add_embed(out, _pad(op.words), _pad(op.types), _pad(op.positions))
+            forward.add_embed(out, _pad(op.words), _pad(op.types), _pad(op.positions))
         case Input():
-            lane.add_input(rows, out, op.out.width)
+            forward.add_input(rows, out, op.out.width)
         case Norm():
             residual = None if op.residual is None else inputs[1]
             weight, bias = _pad(op.weight), _pad(op.bias)
-            lane.add_norm(rows, out, inputs[0], residual, op.x.width, weight, bias, op.epsilon)
+            forward.add_norm(rows, out, inputs[0], residual, op.x.width, weight, bias, op.epsilon)
         case Linear():
             weight, activation = _pad(_pad(op.weight), 0), _native.Activation[op.activation.name]
-            lane.add_linear(rows, out[0], inputs[0], weight, _pad(op.bias), activation)
+            forward.add_linear(rows, out[0], inputs[0], weight, _pad(op.bias), activation)
         case Attention():
             table, centre = op.distance_bias, 0
             if table is not None:
@@ -124,10 +132,10 @@ def _add(
                 table = np.pad(
                     table, [(0, 0), (0, WIDTH_MULTIPLE)]
                 )  # vector loads run past the end
-            lane.add_attention(out[0], inputs[0], op.heads, op.scale, table, centre)
+            forward.add_attention(out[0], inputs[0], op.heads, op.scale, table, centre)
         case Pool():
             modes = [_native.Pooling[mode.name] for mode in op.modes]
-            lane.add_pool(out, inputs[0], op.x.width, modes)
+            forward.add_pool(out, inputs[0], op.x.width, modes)
 
 
 def _pad(array: Floats, axis: int = -1) -> Floats:

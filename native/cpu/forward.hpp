@@ -1,0 +1,95 @@
+// A forward pass: a list of steps with their weights. Once finished it never changes, so a model's
+// online and offline lanes share one.
+#pragma once
+
+#include <variant>
+#include <vector>
+
+#include "memory.hpp"
+#include "steps.hpp"
+
+namespace crosslane {
+
+using Step =
+    std::variant<EmbedStep, InputStep, NormStep, ConvertStep, LinearStep, AttentionStep, PoolStep>;
+
+// What a step, or the result, has a row for.
+enum class Rows { tokens, sequences };
+
+// It must be valid for the steps: backends/base.py checks that.
+struct Batch {
+  const int32_t* tokens[3];
+  const int32_t* offsets;
+  const float* input;
+  int sequences;
+  int pool_from;
+};
+
+// When the work on a batch started and ended.
+struct Worked {
+  double started, ended;
+};
+
+struct Sequences {
+  int begin, end;
+};
+
+// What one thread works with.
+struct Seat {
+  std::byte *arena, *scratch;
+  const Stop* stop = nullptr;
+};
+
+// Under this many tokens for each thread, a team is faster than groups.
+constexpr int kSmallestGroup = 64;
+
+constexpr size_t ceil_div(size_t a, size_t b) { return (a + b - 1) / b; }
+
+// Groups shrink towards the end, and the largest go first, so that the threads finish together.
+std::vector<Sequences> cut_into_groups(const Batch& batch, int threads);
+
+class Forward {
+ public:
+  struct Entry {
+    Rows rows;
+    Step step;
+  };
+
+  Forward(const Kernels& kernels, int max_length) : kernels_(kernels), max_length_(max_length) {}
+
+  Memory& weights() { return weights_; }
+  void add(Rows rows, const Step& step) { steps_.push_back({rows, step}); }
+  // Name the result, which is plain f32 and `width` wide.
+  void finish(Slot result, Rows rows, int width, size_t arena_row_bytes);
+
+  const Kernels& kernels() const { return kernels_; }
+  const std::vector<Entry>& steps() const { return steps_; }
+  size_t result_rows(const Batch& batch) const;
+  size_t result_width() const { return result_width_; }
+
+  // Each arena holds any one group. They lie end to end, so that a team can use them all as one.
+  std::vector<Seat> make_seats(int count, Memory& memory) const;
+
+  Group group_of(const Batch& batch, Sequences sequences, std::byte* arena) const;
+  void run_step(const Entry& entry, const Group& group, int part, int parts,
+                const Seat& seat) const;
+  // What a part will read in the first Linear from step `first` on.
+  Bytes next_weights(size_t first, const Group& group, int part, int parts) const;
+  void copy_result(const Group& group, float* out, const Stop* stop = nullptr) const;
+
+  // Take some sequences through every step on this thread. `out` is the whole batch's result.
+  void run_group(const Batch& batch, Sequences sequences, const Seat& seat, float* out) const;
+
+ private:
+  const Kernels& kernels_;
+  const int max_length_;
+  Memory weights_;
+  std::vector<Entry> steps_;
+
+  Slot result_{};
+  Rows result_rows_{};
+  size_t result_width_ = 0;
+  size_t arena_bytes_ = 0, scratch_bytes_ = 0;  // of each seat
+};
+
+}  // namespace crosslane

@@ -1,0 +1,29 @@
+#include "offline_lane.hpp"
+
+#include "../clock.hpp"
+
+namespace crosslane {
+
+OfflineLane::OfflineLane(std::shared_ptr<const Forward> forward, std::shared_ptr<OfflinePool> pool,
+                         std::shared_ptr<Gate> gate)
+    : forward_(std::move(forward)),
+      pool_(std::move(pool)),
+      gate_(std::move(gate)),
+      stop_{reinterpret_cast<const uint32_t*>(&gate_->page.word),
+            [](void* gate) { static_cast<Gate*>(gate)->pass(); }, gate_.get()},
+      seats_(forward_->make_seats(pool_->size(), working_)) {
+  for (Seat& seat : seats_) seat.stop = &stop_;
+}
+
+Worked OfflineLane::run(const Batch& batch, float* out) {
+  const std::vector<Sequences> groups = cut_into_groups(batch, pool_->size());
+  const Gate::Watch watch(*gate_);
+  double started = 0;
+  pool_->run(groups.size(), [&](int group, int seat) {
+    if (group == 0) started = now();
+    forward_->run_group(batch, groups[group], seats_[seat], out);
+  });
+  return {started, now()};
+}
+
+}  // namespace crosslane

@@ -1,0 +1,34 @@
+// A pool of threads for the time that nothing else wants. They are in the scheduler's idle class,
+// so any other thread that wakes takes a core from them at once. They never spin.
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "threads.hpp"
+
+namespace crosslane {
+
+class OfflinePool {
+ public:
+  using Work = std::function<void(int item, int seat)>;
+
+  // The threads are not pinned, but stay within `cpus`. They start on first use.
+  OfflinePool(int size, std::vector<int> cpus);
+  ~OfflinePool();
+
+  int size() const { return size_; }
+
+  // Sleep until the threads have done `items` items, which must be at least one. They are taken in
+  // order, after those of earlier callers.
+  void run(int items, const Work& work);
+
+ private:
+  struct Crew;
+
+  const int size_;
+  const std::vector<int> cpus_;
+  PerProcess<Crew> crew_;
+};
+
+}  // namespace crosslane

@@ -1,0 +1,44 @@
+// What the online and offline pools have in common.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <vector>
+
+namespace crosslane {
+
+// A pool's thread calls this first. It leaves the process's signals to other threads, and keeps
+// this one within `cpus`, if that names any.
+void settle_thread(const std::vector<int>& cpus);
+
+int fork_count();
+
+// Threads do not survive a fork, and locks may be left held. A child abandons the T that has them,
+// and makes another.
+template <class T>
+class PerProcess {
+ public:
+  PerProcess() : current_(new Stamped) {}
+  ~PerProcess() {
+    if (current_.load()->fork == fork_count()) delete current_;
+  }
+
+  T& get() {
+    Stamped* current = current_;
+    if (current->fork != fork_count()) {
+      auto fresh = std::make_unique<Stamped>();
+      if (current_.compare_exchange_strong(current, fresh.get())) current = fresh.release();
+    }
+    return current->value;
+  }
+
+ private:
+  struct Stamped {
+    const int fork = fork_count();
+    T value;
+  };
+
+  std::atomic<Stamped*> current_;
+};
+
+}  // namespace crosslane
