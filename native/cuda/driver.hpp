@@ -22,9 +22,10 @@ class Function {
     if (!call_) throw std::runtime_error(std::string("the driver has no ") + name);
   }
 
-  void operator()(Arguments... arguments) const {
+  // Returns false if a query's answer is "not yet".
+  bool operator()(Arguments... arguments) const {
     const int status = call_(arguments...);
-    if (status == 0) return;
+    if (status == 0 || status == kNotReady) return status == 0;
     const char* cause = nullptr;
     reinterpret_cast<int (*)(int, const char**)>(dlsym(library_, "cuGetErrorString"))(status,
                                                                                       &cause);
@@ -35,6 +36,8 @@ class Function {
   void unchecked(Arguments... arguments) const { call_(arguments...); }
 
  private:
+  static constexpr int kNotReady = 600;
+
   void* library_;
   const char* name_;
   int (*call_)(Arguments...);
@@ -49,12 +52,12 @@ struct Driver {
   explicit Driver(const std::string& path) : library(open(path)) {}
 
   void* library;
-  Function<Handle, Handle*> stream_context{library, "cuStreamGetCtx"};
   Function<Handle> push_context{library, "cuCtxPushCurrent_v2"};
   Function<Handle*> pop_context{library, "cuCtxPopCurrent_v2"};
   Function<Handle*, unsigned> create_event{library, "cuEventCreate"};
   Function<Handle> destroy_event{library, "cuEventDestroy_v2"};
   Function<Handle, Handle> record{library, "cuEventRecord"};
+  Function<Handle> has_happened{library, "cuEventQuery"};
   Function<Handle> await_event{library, "cuEventSynchronize"};
   Function<Handle> await_stream{library, "cuStreamSynchronize"};
   Function<float*, Handle, Handle> milliseconds{library, "cuEventElapsedTime"};

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -11,9 +12,9 @@ pytest.importorskip("triton")
 
 import torch
 
-from crosslane.backends.base import Backend, Lane
+from crosslane.backends.base import Lane
 from crosslane.backends.cuda.kernels.linear import Cublas, Operands, Tiles, candidates
-from crosslane.backends.cuda.lowering import Span
+from crosslane.backends.cuda.lowering import Slicing, Span, flops_per_token
 from crosslane.backends.cuda.staging import Bucket, bucket_size
 from crosslane.backends.cuda.tuning import is_right
 from crosslane.program import Activation
@@ -50,7 +51,7 @@ class InterpretedLane(Lane):
         pass
 
 
-class InterpretedBackend(Backend):
+class InterpretedBackend:
     def __init__(self, precision):
         self.precision = precision
 
@@ -105,3 +106,24 @@ def test_every_kernel_compiles_for_hopper():
     assert done.returncode == 0, done.stderr
     on_tensor_cores = {line.split()[0] for line in done.stdout.splitlines() if "wgmma" in line}
     assert on_tensor_cores == {"_attention", "_plain", "_tma"}
+
+
+@pytest.mark.parametrize("tokens", [16, 256, 4096])
+def test_no_slice_of_an_offline_pass_is_much_longer_than_its_longest_op(tokens):
+    program, bucket = op_table.CASES[-2].program(), Bucket(tokens)
+    lowered, port = on_host(program, "fp16", 4096)
+    flops = [flops_per_token(op) * tokens for op in program.ops]
+    slicing = Slicing(max(flops) * 4096 / tokens, checkpoint := object(), end := object())
+    lowered._steps = {op.out: lambda *_, n=n: [n] for op, n in zip(program.ops, flops, strict=True)}
+    ends = port.ends(bucket, mapped=True)
+    launches = lowered.launches(Span.of(program), bucket, *ends, None, slicing)
+    assert (launches[0], launches[-1]) == (checkpoint, end)
+    slices = []
+    for launch in launches:
+        if launch is checkpoint:
+            slices.append(0)
+        elif isinstance(launch, int):
+            slices[-1] += launch
+    assert sum(slices) == sum(flops)
+    assert max(slices) <= 1.1 * slicing.flops
+    assert all(a + b > slicing.flops for a, b in pairwise(slices))

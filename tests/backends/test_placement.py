@@ -33,7 +33,7 @@ def gpus(two_sockets, monkeypatch):
     monkeypatch.setattr(
         backends,
         "_open",
-        lambda gpu, precision, _: SimpleNamespace(device=gpu.name, precision=precision),
+        lambda gpu, precision, *_: SimpleNamespace(device=gpu.name, precision=precision),
     )
 
     def install(*nodes, broken=()):

@@ -22,7 +22,7 @@ class Opened(Exception):
 def budget(*settings):
     """What the next load opens its devices with."""
 
-    def stop(_device, _precision, _threads, gpu_memory):
+    def stop(_device, _precision, _threads, gpu_memory, _reserve):
         raise Opened(gpu_memory)
 
     with pytest.MonkeyPatch.context() as patch:

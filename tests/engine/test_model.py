@@ -51,7 +51,7 @@ def edit_tensor(folder, name, index, value):
 
 def test_the_public_names():
     names = ["Chunks", "CrosslaneError", "DeadlineError", "Model", "OverloadError", "Ranking"]
-    names += ["Status", "Usage", "__version__", "configure", "load", "trace"]
+    names += ["Status", "Usage", "__version__", "configure", "load", "offline", "trace"]
     assert crosslane.__all__ == names
     assert all(hasattr(crosslane, name) for name in names)
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())
@@ -279,6 +279,7 @@ def test_only_the_lane_holds_the_weights(tiny, monkeypatch):
         return lane
 
     monkeypatch.setattr(ReferenceBackend, "compile", watch)
+    monkeypatch.setattr(ReferenceBackend, "compile_offline", lambda _, program, whole: whole)
     folder = tiny()
     gc.disable()  # they must go at once, not when the collector next runs
     try:

@@ -22,6 +22,7 @@ def open_backends(
     precision: str = "auto",
     threads: int | None = None,
     gpu_memory: int | None = None,
+    reserve: float | None = None,
 ) -> list[Backend]:
     """Open `auto`, a name, or names with commas between. The CPU, if it is there, comes last.
 
@@ -38,7 +39,7 @@ def open_backends(
         named = {found.name: found for found in map(_find, names)}
         chosen = sorted(named.values(), key=lambda found: found.name == "cpu")
     others = [found for found in chosen if found.name != "cpu"]
-    backends = [_open(other, other.choose_precision(precision), gpu_memory) for other in others]
+    backends = [_open(one, one.choose_precision(precision), gpu_memory, reserve) for one in others]
     if len(others) < len(chosen):
         from crosslane.backends.cpu.backend import CpuBackend
 
@@ -69,9 +70,9 @@ def _find(name: object) -> Device:
     return gpu
 
 
-def _open(device: Device, precision: str, gpu_memory: int | None) -> Backend:
+def _open(device: Device, precision: str, gpu_memory: int | None, reserve: float | None) -> Backend:
     if device is reference.DEVICE:
         return reference.ReferenceBackend(precision)
     from crosslane.backends.cuda.backend import CudaBackend  # imports PyTorch
 
-    return CudaBackend(device, precision, gpu_memory)
+    return CudaBackend(device, precision, gpu_memory, reserve)

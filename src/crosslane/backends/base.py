@@ -13,6 +13,7 @@ from weakref import WeakSet
 import numpy as np
 
 from crosslane.errors import CrosslaneError, DeviceError, InputError
+from crosslane.preemption._gate import Gate
 from crosslane.program import Batch, Floats, Program, Rows, Timing
 from crosslane.program._rows import extremes
 
@@ -150,6 +151,7 @@ class Backend(ABC):
     precision: str
     hardware: str  # all that its speed depends on, beside the precision
     station: Hashable  # back ends with the same one take turns on the same units
+    gate: Gate  # that its online lanes hold, and its offline lanes wait at
     ports: int = 1  # of each of its lanes
     lead: float = math.inf  # how long before its turn a batch is worth binding to a port
     cpus: tuple[int, ...] = ()  # where its host threads belong, if that matters
@@ -157,6 +159,10 @@ class Backend(ABC):
     @abstractmethod
     def compile(self, program: Program, max_tokens: int | None = None) -> Lane:
         """Pack the weights and fix the memory. `max_tokens` overrides the device's batch size."""
+
+    @abstractmethod
+    def compile_offline(self, program: Program, whole: Lane) -> Lane:
+        """A lane that shares the weights of `whole`, and yields to online ones. Close it first."""
 
     def compile_part(self, part: Program, whole: Lane, max_tokens: int) -> Lane:
         """Compile one side of a cut of the Program that `whole` runs. Close it before `whole`."""

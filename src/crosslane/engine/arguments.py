@@ -6,12 +6,14 @@ import time
 from collections.abc import Iterable, Mapping, Set
 from fractions import Fraction
 from numbers import Integral, Real
-from typing import Literal, get_args
+from typing import Literal, cast, get_args
 
+from crosslane.engine.courtesy import STEP, in_steps
 from crosslane.engine.results import Usage
 from crosslane.errors import InputError, TextError
 
 LongText = Literal["truncate", "refuse"]
+Priority = Literal["online", "offline"]
 _LONG_TEXT_CHOICES = get_args(LongText)
 _AGES = 1e9  # seconds
 _SIZE = re.compile(
@@ -28,12 +30,15 @@ def text_list(texts: Iterable[str], name: str = "texts") -> list[str]:
         misleading = isinstance(texts, bytes | bytearray | Mapping | Set)
         if misleading or not isinstance(texts, Iterable) or getattr(texts, "ndim", 1) != 1:
             raise InputError(f"{name} must be a list of strings, not {type(texts).__name__}")
-    texts = list(texts)
-    for index, text in enumerate(texts):
-        if not isinstance(text, str):
-            kind = "None" if text is None else f"of type {type(text).__name__}"
-            raise TextError(index, f"is {kind}; pass a string")
-    return texts
+        texts = list(texts)
+    copy: list[str] = []
+    for part in in_steps(texts) if len(texts) > STEP else (texts,):
+        for text in part:
+            if not isinstance(text, str):
+                kind = "None" if text is None else f"of type {type(text).__name__}"
+                raise TextError(len(copy), f"is {kind}; pass a string")
+            copy.append(text)
+    return copy
 
 
 def whole_number(name: str, value: object, least: int, most: int) -> int:
@@ -61,6 +66,12 @@ def refuses_long_text(long_text: str) -> bool:
     return long_text == "refuse"
 
 
+def is_offline(priority: object) -> bool:
+    if not isinstance(priority, str) or priority not in ("online", "offline"):
+        raise InputError(f'priority must be "online" or "offline", not {priority!r}')
+    return priority == "offline"
+
+
 def check_usage(usage: object) -> None:
     if usage is not None and not isinstance(usage, Usage):
         raise InputError(f"usage must be a crosslane.Usage, not {type(usage).__name__}")
@@ -70,25 +81,17 @@ def deadline(timeout: object) -> float:
     """On the clock of `time.monotonic`."""
     if timeout is None:
         return math.inf
-    if isinstance(timeout, bool) or not isinstance(timeout, Real) or _is_negative(timeout):
+    seconds = cast(float, timeout)
+    if isinstance(timeout, bool) or not isinstance(timeout, Real) or not seconds >= 0:
         raise InputError(f"timeout must be None, or seconds from 0 up, not {timeout!r}")
-    return time.monotonic() + float(timeout) if timeout < _AGES else math.inf
+    return time.monotonic() + float(seconds) if seconds < _AGES else math.inf
 
 
-def fraction(name: str, value: object) -> float:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, Real)
-        or _is_negative(value)
-        or not value <= 1
-    ):
-        raise InputError(f"{name} must be a number from 0 to 1, not {value!r}")
-    return float(value)
-
-
-def _is_negative(number: Real) -> bool:
-    """Or NaN. A huge integer would overflow a float, so it is compared as it is."""
-    return number < 0 or number != number
+def fraction(name: str, value: object, least: float = 0, most: float = 1) -> float:
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    if not (is_number and least <= cast(float, value) <= most):
+        raise InputError(f"{name} must be a number from {least} to {most}, not {value!r}")
+    return float(cast(float, value))
 
 
 def byte_count(name: str, value: object) -> int:

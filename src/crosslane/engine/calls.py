@@ -5,7 +5,7 @@ from asyncio import CancelledError
 from collections.abc import Callable, Sequence
 from typing import Self, TypeVar
 
-from crosslane.engine import waiting
+from crosslane.engine import courtesy, waiting
 from crosslane.engine.deployment import Deployment
 from crosslane.engine.dispatch import ENGINE
 from crosslane.errors import DeadlineError
@@ -19,22 +19,26 @@ T = TypeVar("T")
 class Call:
     """Results come back in the order of the batches. Leaving the context drops what is left."""
 
-    __slots__ = ("_admitted", "_deadline", "_plans", "deployment", "pending")
+    __slots__ = ("_admitted", "_plans", "deadline", "deployment", "pending")
 
     def __init__(
         self, deployment: Deployment, deadline: float = NEVER, plans: Sequence[Plan] = ()
     ) -> None:
-        self.deployment, self._deadline = deployment, deadline
+        self.deployment, self.deadline = deployment, deadline
         self._plans = plans or deployment.plans
         self.pending: list[Request] = []
         self._admitted = False
 
     def __enter__(self) -> Self:
+        if self.deployment.is_offline:
+            courtesy.begin(self)
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         if self.pending:
             _leave(self.pending, error)
+        if self.deployment.is_offline:
+            courtesy.end(self)
 
     def admit(self) -> None:
         """A call is refused only once: one that has begun is finished."""
@@ -47,7 +51,7 @@ class Call:
         deployment = self.deployment
         self.admit()
         deployment.check(batch)
-        request = Request(batch, self._plans, deployment.fallbacks, self._deadline)
+        request = Request(batch, self._plans, deployment.fallbacks, self.deadline)
         try:
             waiting.submit(request, is_all=True)
             if not request.settled:
@@ -58,7 +62,7 @@ class Call:
             raise
 
     def submit(self, batches: list[Batch], is_all: bool) -> None:
-        deployment, deadline = self.deployment, self._deadline
+        deployment, deadline = self.deployment, self.deadline
         self.admit()
         for batch in batches:
             deployment.check(batch)  # here, so that it cannot fail those whom it is merged with
@@ -78,8 +82,8 @@ class Call:
         """Work that is long enough to keep off an event loop, and to refuse before it starts."""
         self.admit()
         try:
-            if time.monotonic() < self._deadline:
-                return await waiting.aside(self._deadline, work)
+            if time.monotonic() < self.deadline:
+                return await waiting.aside(self.deadline, work)
         except TimeoutError:
             pass
         raise self._late()

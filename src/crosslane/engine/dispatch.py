@@ -38,13 +38,19 @@ class Engine:
         self._stations: dict[Hashable, Station] = {}
         self._crews: dict[Station, _Crew] = {}
 
-    def station(self, backend: Backend) -> Station:
+    def station(self, backend: Backend, offline: bool = False) -> Station:
+        """Each priority has its own, so that online work never queues behind offline work."""
+        key = backend.station, offline
         with self._lock:
-            if backend.station not in self._stations:
+            if key not in self._stations:
                 station = Station(backend.device, backend.ports, backend.lead)
+                if offline:
+                    station.name, station.hosts = f"{backend.device} offline", False
+                else:
+                    station.would_suspend = backend.gate.would_suspend
                 self._crews[station] = _Crew(backend.cpus, Condition(self._lock))
-                self._stations[backend.station] = station
-            return self._stations[backend.station]
+                self._stations[key] = station
+            return self._stations[key]
 
     def submit(self, request: Request, may_run: bool) -> None:
         """With `may_run`, a request that can start at once runs on this thread."""

@@ -8,13 +8,17 @@ import numpy as np
 
 from crosslane.engine import tracing
 from crosslane.engine.calls import Call
+from crosslane.engine.courtesy import STEP, in_steps
+from crosslane.engine.waiting import aside
 from crosslane.errors import TextError
 from crosslane.program import Batch, Floats
+from crosslane.scheduling.work import NEVER
 
 # Packs a slice of the texts, given the index of its first.
 Pack = Callable[[list[str], int], Batch]
 
 BRIEF = 2048  # characters. Tokenizing more would hold up an event loop.
+_MANY_VALUES = 2**16  # of a result. So would copying more.
 _MIN_SLICE = 2**17  # characters; a smaller slice does not keep the tokenizer's threads busy
 _TEXT_COST = 16  # what a text costs beside its characters, so that empty ones count too
 
@@ -42,9 +46,11 @@ async def feed(
     if not texts:
         return 0
     deployment, text_cost = call.deployment, _TEXT_COST + extra
-    cost = sum(map(len, texts)) + text_cost * len(texts)
     budget = max(_MIN_SLICE, 16 * deployment.max_tokens)
-    stops = [len(texts)] if cost <= budget else _slice_stops(texts, budget, text_cost, read)
+    cost = sum(map(len, texts)) + text_cost * len(texts) if len(texts) <= STEP else NEVER
+    stops = [len(texts)]
+    if cost > budget:
+        stops = await call.aside(partial(_slice_stops, texts, budget, text_cost, read))
 
     def prepare(start: int, stop: int, left_over: Batch | None) -> list[Batch]:
         began = time.monotonic()
@@ -70,13 +76,18 @@ async def feed(
         for batch in batches:
             tokens += batch.token_count
         while len(call.pending) > (0 if left_over is None else len(batches)):
-            receive(await call.collect())
+            rows = await call.collect()
+            if rows.size > _MANY_VALUES:
+                await aside(NEVER, partial(receive, rows))
+            else:
+                receive(rows)
         start = stop
     return tokens
 
 
 def _slice_stops(texts: list[str], budget: int, text_cost: int, read: int) -> list[int]:
     """Where each slice ends. It takes texts until it has `budget` characters."""
-    costs = np.minimum(np.fromiter(map(len, texts), np.int64, len(texts)), read)
+    lengths = [np.fromiter(map(len, part), np.int64, len(part)) for part in in_steps(texts)]
+    costs = np.minimum(np.concatenate(lengths), read)
     slices = np.cumsum(costs + text_cost) // budget
     return [*(np.flatnonzero(np.diff(slices)) + 1).tolist(), len(texts)]

@@ -1,6 +1,7 @@
 """Loading a Model, and the settings that all of a process's models share."""
 
 import os
+from types import EllipsisType
 
 from crosslane.architectures import build_encoder
 from crosslane.backends import open_backends
@@ -8,20 +9,41 @@ from crosslane.checkpoints import open_checkpoint
 from crosslane.engine import arguments
 from crosslane.engine.model import Model
 from crosslane.engine.planning import deploy
+from crosslane.preemption.gates import set_floor
 
 DEFAULT_MAX_QUEUE = 2**22  # tokens: 50 MB of them
 
 _gpu_memory: int | None = None
+_reserve: float | None = None
 
 
-def configure(*, gpu_memory: int | str | None) -> None:
-    """Set the memory budget, on each GPU, of all the models that are loaded from now on.
+def configure(
+    *,
+    gpu_memory: int | str | EllipsisType | None = ...,
+    offline_floor: float | EllipsisType = ...,
+    reserve: float | EllipsisType | None = ...,
+) -> None:
+    """Change the settings that all of this process's models share. The others stay as they are.
 
-    It is a count of bytes, or text such as "4GiB". The first model takes the whole of it. With
-    None, each model takes just what it needs.
+    `gpu_memory` is the budget, on each GPU, of the models that are loaded from now on: a count of
+    bytes, or text such as "4GiB". The first model takes the whole of it. With None, each takes just
+    what it needs.
+
+    `offline_floor` is the share of the time that offline work gets under any online load, from 0.01
+    to 1. It starts at 0.1, and a change applies at once.
+
+    `reserve` is a share of each GPU, from 0.01 to 0.5, that the offline work of models loaded from
+    now on leaves free. That work is then never suspended. With None it has the whole GPU, and is.
     """
-    global _gpu_memory
-    _gpu_memory = None if gpu_memory is None else arguments.byte_count("gpu_memory", gpu_memory)
+    global _gpu_memory, _reserve
+    memory, share = _gpu_memory, _reserve
+    if gpu_memory is not ...:
+        memory = None if gpu_memory is None else arguments.byte_count("gpu_memory", gpu_memory)
+    if reserve is not ...:
+        share = None if reserve is None else arguments.fraction("reserve", reserve, 0.01, 0.5)
+    if offline_floor is not ...:
+        set_floor(arguments.fraction("offline_floor", offline_floor, 0.01, 1))
+    _gpu_memory, _reserve = memory, share
 
 
 def load(
@@ -58,7 +80,7 @@ def open_model(
 ) -> Model:
     """`keep_all` is for a survey: it calibrates afresh, and keeps the mixed plans that lose."""
     max_queue = arguments.whole_number("max_queue", max_queue, 1, 2**40)
-    backends = open_backends(device, precision, threads, _gpu_memory)
+    backends = open_backends(device, precision, threads, _gpu_memory, _reserve)
     checkpoint = open_checkpoint(name_or_path, revision)
     program, signature = build_encoder(checkpoint)
     name, may_skip = os.fspath(name_or_path), device == "auto"

@@ -10,7 +10,7 @@ import numpy as np
 from crosslane.architectures import Signature
 from crosslane.checkpoints import Modules
 from crosslane.engine import arguments
-from crosslane.engine.arguments import LongText
+from crosslane.engine.arguments import LongText, Priority
 from crosslane.engine.calls import Call
 from crosslane.engine.chunking import DEFAULT_OVERLAP, MAX_CHARACTERS, Chunker
 from crosslane.engine.deployment import Deployment
@@ -21,6 +21,7 @@ from crosslane.engine.scores import best, fused, sigmoid, softmax
 from crosslane.engine.tokenizing import CHARACTERS_PER_TOKEN
 from crosslane.engine.waiting import aside, blocking
 from crosslane.errors import CrosslaneError, InputError, NumericalError, TextError
+from crosslane.preemption.guest import is_guest
 from crosslane.program import Batch, Floats
 from crosslane.program._rows import deliver
 from crosslane.scheduling.work import NEVER
@@ -33,7 +34,8 @@ class Model:
     """A model on its devices, made by `crosslane.load`.
 
     Any number of threads and event loops may call it, and their texts share batches. A call that
-    has a `timeout` raises DeadlineError once that many seconds have passed.
+    has a `timeout` raises DeadlineError once that many seconds have passed. One with the
+    `priority` "offline" is suspended whenever an online call, to any model, needs its device.
     """
 
     def __init__(self, deployment: Deployment, signature: Signature, modules: Modules) -> None:
@@ -91,6 +93,7 @@ class Model:
         long_text: LongText = "truncate",
         usage: Usage | None = None,
         timeout: float | None = None,
+        priority: Priority = "online",
     ) -> Floats:
         """Return one float32 vector for each text, as [texts, dimensions].
 
@@ -102,7 +105,7 @@ class Model:
         width, normalize = self._vector_options(dimensions, normalize)
         prefix, pool_from = self._prompt(prompt, prefix)
         return await self._answer(
-            Call(self._deployment, arguments.deadline(timeout)),
+            self._call(priority, timeout),
             arguments.text_list(texts),
             lambda part: self._packer.pack_texts(part, prefix, pool_from),
             len(prefix),
@@ -123,6 +126,7 @@ class Model:
         normalize: bool | None = None,
         usage: Usage | None = None,
         timeout: float | None = None,
+        priority: Priority = "online",
     ) -> Chunks:
         """Embed the whole of each text, as one or more chunks that share `overlap` tokens."""
         width, normalize = self._vector_options(dimensions, normalize)
@@ -152,7 +156,7 @@ class Model:
             index, start, end = np.array(places, np.int64).reshape(-1, 3).T.copy()
             return Chunks(np.concatenate(parts), index, start, end)
 
-        with Call(self._deployment, arguments.deadline(timeout)) as call:
+        with self._call(priority, timeout) as call:
             tokens = await feed(call, texts, pack, receive, len(prefix), MAX_CHARACTERS)
             chunks = await call.aside(assemble) if len(places) > BRIEF else assemble()
         _add_usage(usage, tokens, 0)
@@ -170,6 +174,7 @@ class Model:
         long_text: LongText = "truncate",
         usage: Usage | None = None,
         timeout: float | None = None,
+        priority: Priority = "online",
     ) -> Floats:
         """Score each document against the query, in input order: 0 to 1, or logits if `raw`.
 
@@ -183,10 +188,9 @@ class Model:
         raw, fusion = arguments.flag("raw", raw), arguments.fraction("fusion", fusion)
         keep = arguments.whole_number("keep", keep, 1, _MOST)
         _check_prefilter(prefilter, fusion, raw)
-        deadline = arguments.deadline(timeout)
+        call = self._call(priority, timeout)
         documents = arguments.text_list(documents, "documents")
 
-        call = Call(self._deployment, deadline)
         tokenize = partial(self._packer.query_ids, self._prompts[None][0] + query)
         pack = partial(
             self._packer.pack_pairs,
@@ -202,7 +206,7 @@ class Model:
         arguments.refuses_long_text(long_text)
         arguments.check_usage(usage)
         call.admit()
-        similarities = await prefilter._similarities(query, documents, deadline)
+        similarities = await prefilter._similarities(query, documents, call)
         kept = np.sort(best(similarities, keep))
         try:
             scores = await score([documents[index] for index in kept.tolist()])
@@ -223,6 +227,7 @@ class Model:
         long_text: LongText = "truncate",
         usage: Usage | None = None,
         timeout: float | None = None,
+        priority: Priority = "online",
     ) -> Ranking:
         """The `top_k` documents that `rerank` scores highest, best first."""
         top_k = arguments.whole_number("top_k", top_k, 1, _MOST)
@@ -236,6 +241,7 @@ class Model:
             long_text=long_text,
             usage=usage,
             timeout=timeout,
+            priority=priority,
         )
         index = best(scores, top_k)
         return Ranking(index, scores[index])
@@ -247,12 +253,13 @@ class Model:
         long_text: LongText = "truncate",
         usage: Usage | None = None,
         timeout: float | None = None,
+        priority: Priority = "online",
     ) -> list[dict[str, float]]:
         """Return each text's probability for every label, in the order of `labels`."""
         labels = self.labels
         self._require("classify", len(labels) == 1 if self._signature.regression else bool(labels))
         prefix, _ = self._prompts[None]
-        call = Call(self._deployment, arguments.deadline(timeout))
+        call = self._call(priority, timeout)
         logits = await self._answer(
             call,
             arguments.text_list(texts),
@@ -294,6 +301,10 @@ class Model:
 
     def __repr__(self) -> str:
         return f"<crosslane.Model {self._name} on {self.device} in {self.precision}>"
+
+    def _call(self, priority: object, timeout: object) -> Call:
+        offline = arguments.is_offline(priority) or is_guest()
+        return Call(self._deployment.at(offline), arguments.deadline(timeout))
 
     async def _answer(
         self,
@@ -353,10 +364,11 @@ class Model:
         with call:
             return await feed(call, texts, pack_and_count, receive, extra, read), truncated
 
-    async def _similarities(self, query: str, documents: list[str], deadline: float) -> Floats:
+    async def _similarities(self, query: str, documents: list[str], reranking: Call) -> Floats:
         """Each document's cosine with the query. It is worked out on the CPU, if we have that."""
-        on_cpu = [plan for plan in self._deployment.every_plan if plan.name == "cpu"]
-        call = Call(self._deployment, deadline, on_cpu)
+        deployment = self._deployment.at(reranking.deployment.is_offline)
+        on_cpu = [plan for plan in deployment.every_plan if plan.name in ("cpu", "cpu offline")]
+        call = Call(deployment, reranking.deadline, on_cpu)
 
         async def vectors(texts: list[str], prompt: str) -> Floats:
             prefix, pool_from = self._prompts[prompt]

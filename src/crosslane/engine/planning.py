@@ -48,6 +48,13 @@ class _Site:
         return lane
 
     @cached_property
+    def offline(self) -> Lane:
+        with topology.running_on(self.backend.cpus):
+            self.compiled.append(lane := self.backend.compile_offline(self.program, self.whole))
+        lane.warm()
+        return lane
+
+    @cached_property
     def shape(self) -> Shape:
         return Shape.of(self.program, self.whole.padded)
 
@@ -98,16 +105,33 @@ def deploy(
         losers = [_plan(plan, layouts[plan], routed) for plan in unchosen]
         spare = ["cpu"] if "cpu" in layouts and "cpu" not in chosen else []
         fallbacks = [_plan(plan, layouts[plan], routed=False) for plan in spare]
+        offline = _offline(name, whole_sites, [*chosen], max_queue)
     except BaseException:
         for lane in reversed(compiled):
             lane.close()
         raise
     in_use = {*wholes.values(), *(stage.lane for plan in plans + losers for stage in plan.stages)}
-    for lane in compiled:
-        if lane not in in_use:
+    for lane in reversed(compiled):
+        if lane not in in_use and lane not in offline.lanes:
             lane.close()
     lanes = [lane for lane in compiled if lane in in_use]
-    return Deployment(name, list(wholes), lanes, plans, fallbacks, losers, max_queue)
+    return Deployment(name, list(wholes), lanes, plans, fallbacks, losers, max_queue, offline)
+
+
+def _offline(name: str, sites: list[_Site], chosen: list[str], max_queue: int) -> Deployment:
+    """Offline work is never cut: in place of a mixed plan it has the GPU's."""
+    used = {device for plan in chosen for device in plan.split("+") if device != "cpu"} | {*chosen}
+    pure = [site.backend.device in used for site in sites]
+    plans: list[Plan] = []
+    fallbacks: list[Plan] = []
+    for site, is_chosen in zip(sites, pure, strict=True):
+        lane, station = site.offline, ENGINE.station(site.backend, offline=True)
+        profile = site.profile if is_chosen and sum(pure) > 1 else Profile.guess(site.shape)
+        stage = Stage(station, Cost(site.shape, profile), lane)
+        plan = Plan(station.name, (stage,), lane.max_tokens, lane.max_sequences)
+        (plans if is_chosen else fallbacks).append(plan)
+    backends, lanes = [site.backend for site in sites], [site.offline for site in sites]
+    return Deployment(name, backends, lanes, plans, fallbacks, [], max_queue, None)
 
 
 def _plan_names(backends: list[Backend]) -> list[str]:
@@ -142,6 +166,7 @@ def _whole_sites(
                 compiled.append(lane := backend.compile(program))
             lane.warm()
             whole = site(backend, program, lane, lane.max_tokens, is_part=False)
+            _ = whole.offline
             if may_skip and backend.device != "cpu":
                 _ = whole.profile  # calibration is its first real work, and may fail too
         except DeviceError as error:

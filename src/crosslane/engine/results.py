@@ -40,6 +40,10 @@ class LaneStatus:
     precision: str
     problem: str | None  # why it is out of use
     delay: float  # the seconds by which other work on the device has lately held a batch up
+    # Of all this process's models on the device.
+    suspensions: int  # how often online work has stopped offline work
+    suspended: float  # for how many seconds in all
+    time_to_yield: float | None  # the p99 of how long this process's offline work took to stop
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from crosslane.engine.calls import run_batch
 from crosslane.engine.deployment import Deployment
 from crosslane.engine.model import Model
 from crosslane.engine.planning import deploy
+from crosslane.preemption._gate import Gate
 from crosslane.program import Batch, Builder, Floats, Program
 from crosslane.scheduling import Plan
 from crosslane.scheduling.router import finish_time
@@ -64,9 +65,13 @@ class _Idle(Backend):
     """Its lanes take no time."""
 
     device = station = "idle"
+    gate = Gate("")
 
     def compile(self, program: Program, max_tokens: int | None = None) -> Lane:
         return _IdleLane(program, 1, 1)
+
+    def compile_offline(self, program: Program, whole: Lane) -> Lane:
+        return self.compile(program)
 
 
 class _IdleLane(Lane):

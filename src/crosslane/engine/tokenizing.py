@@ -22,10 +22,9 @@ class Reader:
 
     def ids(self, texts: list[str]) -> list[list[int]]:
         try:
-            return [
-                encoding.ids
-                for encoding in self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
-            ]
+            found = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)[::-1]
+            # One at a time, since freeing them all at once would hold the GIL for milliseconds.
+            return [found.pop().ids for _ in texts]
         except (TypeError, UnicodeError):
             _refuse_surrogates(texts)
             raise

@@ -40,7 +40,8 @@ class Batch:
         np.cumsum(lengths, out=offsets[1:])
         count = int(offsets[-1])
         tokens = np.zeros((3, count), np.int32)
-        tokens[0] = np.fromiter(chain.from_iterable(sequences), np.int32, count)
+        rows = (row for row in sequences)  # a loop in Python, where the GIL can change hands
+        tokens[0] = np.fromiter(chain.from_iterable(rows), np.int32, count)
         tokens[2] = np.arange(count) - np.repeat(offsets[:-1] - first_position, lengths)
         return cls(tokens, offsets)
 

@@ -1,4 +1,7 @@
-"""The router: which plan would finish a batch first, counting the work that is ahead of it."""
+"""The router: which plan would finish a batch first, counting the work that is ahead of it.
+
+A second by which a batch would hold up offline work counts as a second of its own.
+"""
 
 from collections.abc import Sequence
 
@@ -34,23 +37,25 @@ def route(plans: Sequence[Plan], batch: Batch, now: float) -> Plan:
 
 
 def finish_time(plan: Plan, batch: Batch, now: float, idle: bool = False) -> float:
-    """When `batch` would be answered if it joined the plan's queue now."""
+    """When `batch` would be answered if it joined the plan's queue now, plus what it suspends."""
     queue = plan.queue(batch)
     runs, tokens, sequences = _as_runs(
         plan, queue.tokens + batch.token_count, queue.sequences + batch.sequence_count
     )
-    at, pace = now, 0.0
+    at, pace, suspended = now, 0.0, 0.0
     for stage in plan.stages:
         station = stage.station
         if station.running or station.queues or station.arrived:
             at = max(at, free_time(station, now) + _ahead(station, queue, runs, now))
         compute, link = stage.cost.estimate(tokens, sequences, now)
         at += station.contention.delay + compute + link
+        if station.would_suspend():
+            suspended += runs * (compute + link)
         if idle:
             at += stage.cost.wake.get(now)
         if runs > 1:
             pace = max(pace, compute, link)
-    return at + (runs - 1) * pace
+    return at + (runs - 1) * pace + suspended
 
 
 def free_time(station: Station, now: float) -> float:

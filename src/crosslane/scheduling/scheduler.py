@@ -66,6 +66,8 @@ class Scheduler:
         station = queue.plan.stages[0].station
         if station.queues != [queue] or station.arrived or not station.has_room(now):
             return None
+        if not station.hosts:
+            return None
         if request.pieces[0] not in queue.pieces or not (
             len(queue.pieces) == 1 if within is None else _is_brief(queue, now, within)
         ):
@@ -199,7 +201,7 @@ class Scheduler:
         for other in plans:
             if other is not plan:
                 for stage in other.stages:
-                    if stage.station.contention.delay:
+                    if stage.station.contention.delay or stage.station.would_suspend():
                         self._avoiding(other, stage.station, plan, batch, now)
 
     def _place_again(self, pieces: list[Piece], blamed: tuple[Plan, ...], now: float) -> None:
@@ -212,9 +214,9 @@ class Scheduler:
     def _avoiding(
         self, avoided: Plan, station: Station, plan: Plan, batch: Batch, now: float
     ) -> None:
-        """`plan` has taken a batch, while the station of `avoided` is contended."""
+        """`plan` has taken a batch, while the station of `avoided` has other work."""
         # Nothing tells us that a GPU which gets no work is free again, unless we ask.
-        if not station.running:
+        if station.contention.delay and not station.running:
             self._probe_at(avoided, max(now, station.last_ended + _PROBE_CONTENDED))
         if batch.token_count <= _QUERY_TOKENS and station is not plan.stages[0].station:
             if 0 < now - plan.relieved_at < _STANDBY:

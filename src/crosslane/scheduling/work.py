@@ -25,6 +25,8 @@ class Station:
     name: str
     ports: int  # how many runs it takes at once
     lead: float = NEVER  # it takes another only if those will be done this soon
+    hosts: bool = True  # a caller may do its own run. It could not leave one that is suspended.
+    would_suspend: Callable[[], bool] = bool  # whether a run here would stop offline work
     running: list["Run"] = field(default_factory=list)
     arrived: deque["Run"] = field(default_factory=deque)  # from an earlier stage
     queues: list["Queue"] = field(default_factory=list)  # those with work that starts here

@@ -1,9 +1,19 @@
+from enum import Enum
+
+from crosslane.preemption._gate import Gate
 from crosslane.program import Ints
+
+class Role(Enum):
+    ONLINE = 0
+    GATED = 1
+    UNGATED = 2
 
 class Stream:
     """As a context, it keeps every Port from launching on it."""
 
-    def __init__(self, library: str, handle: int, /) -> None: ...
+    def __init__(
+        self, library: str, context: int, handle: int, role: Role, gate: Gate, marker: int, /
+    ) -> None: ...
     def __enter__(self) -> None: ...
     def __exit__(self, *_: object) -> None: ...
 

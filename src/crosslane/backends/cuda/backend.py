@@ -11,20 +11,22 @@ from subprocess import CalledProcessError
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from triton.errors import TritonError
 
 from crosslane.backends.base import Backend, Device, Lane, Worked
 from crosslane.backends.cpu import topology
 from crosslane.backends.cuda import _link
-from crosslane.backends.cuda.driver import LIBRARY
-from crosslane.backends.cuda.graphs import capture, setup_lock
+from crosslane.backends.cuda.graphs import capture
 from crosslane.backends.cuda.link import PORTS, Port, Runner
-from crosslane.backends.cuda.lowering import Layout, Lowered, Span
+from crosslane.backends.cuda.lowering import Layout, Lowered, Slicing, Span, flops_per_token
 from crosslane.backends.cuda.memory import Block, budget_of
 from crosslane.backends.cuda.staging import MAX_SEQUENCES, Bucket, bucket_size, bucket_sizes
-from crosslane.backends.cuda.streams import give_back, setup_stream, take_stream
+from crosslane.backends.cuda.streams import Place, give_back, setup_stream, take_stream
+from crosslane.backends.cuda.suspension import suspension_of
 from crosslane.backends.cuda.tuning import choices, choose, setting
 from crosslane.errors import DeviceError
+from crosslane.preemption._gate import Gate
 from crosslane.program import Batch, Floats, Program, Rows
 
 _MAX_TOKENS = 32768
@@ -36,30 +38,50 @@ _FAILURES = (RuntimeError, TritonError, CalledProcessError, OSError)
 class CudaBackend(Backend):
     ports = PORTS
 
-    def __init__(self, gpu: Device, precision: str, memory: int | None = None) -> None:
-        """`memory` is the budget, in bytes, of all the models on this GPU."""
+    def __init__(
+        self, gpu: Device, precision: str, memory: int | None = None, reserve: float | None = None
+    ) -> None:
+        """`memory` is the budget, in bytes, of all the models on this GPU.
+
+        With `reserve`, offline lanes keep off that share of the SMs, and are never suspended.
+        """
         self.device, self.precision = gpu.name, precision
         self.station = gpu.name
         self.hardware = setting(gpu.model)
         self.cpus = topology.cpus_near(gpu.numa_nodes)
-        self._device, self._memory = torch.device(gpu.name), memory
+        self._device, self._memory, self._reserve = torch.device(gpu.name), memory, reserve
+
+    @property
+    def gate(self) -> Gate:  # type: ignore[override]
+        return suspension_of(self._device).gate
+
+    @property
+    def marker(self) -> NDArray[np.uint32]:
+        return suspension_of(self._device).marker
 
     def compile(self, program: Program, max_tokens: int | None = None) -> Lane:
-        """Batches shrink, down to one sequence, until the lane fits in the budget."""
-        span, tokens = Span.of(program), max(max_tokens or _MAX_TOKENS, program.max_length)
+        """Batches shrink, down to one sequence, until this and an offline lane fit the budget."""
         with self._loading():
-            budget = budget_of(self._device, self._memory)
-            while True:
-                layout = Layout(program, self.precision, Bucket(bucket_size(tokens)))
-                size = layout.total_bytes + PORTS * Port.device_bytes(span, layout.largest)
-                if budget.has_room(size) or tokens == program.max_length:
-                    break
-                tokens = max(tokens // 2, program.max_length)
-            block = budget.block(size)
-            stream = take_stream(self._device)
-            turns = _link.Stream(LIBRARY, stream.cuda_stream)
-            core = _Core(Lowered(program, layout, block), stream, turns)
-            return _CudaLane(program, tokens, core, block, owns_core=True)
+            tokens, layout, block = self._fit(program, max_tokens or _MAX_TOKENS, offline=False)
+            stream, turns = suspension_of(self._device).online_stream()
+            place = Place(self._device, urgent=True)
+            core = _Core(Lowered(program, layout, block), stream, turns, place)
+            return _CudaLane(program, tokens, core, block, owns_stream=True)
+
+    def compile_offline(self, program: Program, whole: Lane) -> Lane:
+        """Its batches are small enough for the longest op to fit in a slice."""
+        assert isinstance(whole, _CudaLane)
+        with self._loading():
+            suspension, tokens = suspension_of(self._device), whole.max_tokens
+            slicing = None if self._reserve else suspension.slicing(self.precision)
+            longest = max(map(flops_per_token, program.ops))
+            while slicing and tokens * longest > slicing.flops and tokens > _MAX_MAPPED:
+                tokens //= 2
+            tokens, layout, block = self._fit(program, tokens, offline=True)
+            lowered = Lowered(program, layout, block, like=whole.core.lowered)
+            place = Place(self._device, reserve=self._reserve)
+            core = _Core(lowered, *suspension.offline_stream(self._reserve), place, slicing)
+            return _CudaLane(program, tokens, core, block, owns_stream=False)
 
     def compile_part(self, part: Program, whole: Lane, max_tokens: int) -> Lane:
         assert isinstance(whole, _CudaLane)
@@ -67,7 +89,19 @@ class CudaBackend(Backend):
         size = PORTS * Port.device_bytes(Span.of(part), Bucket(bucket_size(tokens)))
         with self._loading():
             block = budget_of(self._device, self._memory).block(size)
-            return _CudaLane(part, tokens, whole.core, block, owns_core=False)
+            return _CudaLane(part, tokens, whole.core, block, owns_stream=False)
+
+    def _fit(self, program: Program, tokens: int, offline: bool) -> tuple[int, Layout, Block]:
+        budget, span = budget_of(self._device, self._memory), Span.of(program)
+        while True:
+            tokens = max(tokens, program.max_length)
+            layout = Layout(program, self.precision, Bucket(bucket_size(tokens)))
+            ports = PORTS * Port.device_bytes(span, layout.largest)
+            size = ports + (layout.working_bytes if offline else layout.total_bytes)
+            spare = 0 if offline else ports + layout.working_bytes
+            if budget.has_room(size + spare) or tokens == program.max_length:
+                return tokens, layout, budget.block(size)
+            tokens //= 2
 
     @contextmanager
     def _loading(self) -> Iterator[None]:
@@ -85,19 +119,21 @@ class _Core:
     lowered: Lowered
     stream: torch.cuda.Stream
     turns: _link.Stream
+    place: Place
+    slicing: Slicing | None = None
 
 
 class _CudaLane(Lane):
     padded = staticmethod(bucket_size)
 
     def __init__(
-        self, program: Program, max_tokens: int, core: _Core, block: Block, owns_core: bool
+        self, program: Program, max_tokens: int, core: _Core, block: Block, owns_stream: bool
     ) -> None:
         super().__init__(program, max_tokens, MAX_SEQUENCES, PORTS)
-        self.core, self._owns_core, self._block = core, owns_core, block
+        self.core, self._owns_stream, self._block = core, owns_stream, block
         self._span, self._device = Span.of(program), core.stream.device
-        self._capturing = take_stream(self._device)
-        self._copying = [take_stream(self._device) for _ in range(PORTS)]
+        self._capturing = take_stream(core.place)
+        self._copying = [take_stream(Place(self._device, core.place.urgent)) for _ in range(PORTS)]
         largest = Bucket(bucket_size(self.max_tokens))
         self._ports = [Port(self._span, largest, block) for _ in range(PORTS)]
         self._senders = [
@@ -117,7 +153,7 @@ class _CudaLane(Lane):
                 for port, lock in enumerate(self._locks):
                     with lock:
                         self._runner(size, port)
-            with setup_lock:
+            with suspension_of(self._device).drained():
                 torch.cuda.empty_cache()  # of what tuning borrowed
         except _FAILURES as error:
             raise _failure(self._device, error) from error
@@ -135,7 +171,7 @@ class _CudaLane(Lane):
 
     def _fastest(self, bucket: Bucket, port: int) -> Runner:
         """Mapped or copied, whichever gets a batch of this size there and back sooner."""
-        if bucket.tokens > _MAX_MAPPED:
+        if bucket.tokens > _MAX_MAPPED or not self.core.place.urgent:
             return self._capture(bucket, port, mapped=False)
         shape = "link {} {}".format(*self._span.words(bucket))
         if (known := choices(self._device).get(shape)) in ("mapped", "copied"):
@@ -160,18 +196,20 @@ class _CudaLane(Lane):
 
     def _capture(self, bucket: Bucket, port: int, mapped: bool) -> Runner:
         # Tuning and trying the launches write to the arena, so no batch may be in it.
-        with self.core.turns, _setting_up(self._capturing):
+        with _setting_up(self._capturing), self.core.turns:
             self.core.stream.synchronize()
             ends = self._ports[port].ends(bucket, mapped)
-            launches = self.core.lowered.launches(self._span, bucket, *ends, choose)
+            launches = self.core.lowered.launches(
+                self._span, bucket, *ends, choose, self.core.slicing
+            )
             self._graphs.append(graph := torch.cuda.CUDAGraph())
             capture(launches, graph)
         execute = partial(self._senders[port].run, graph.raw_cuda_graph_exec())
         return self._ports[port].runner(bucket, mapped, execute)
 
     def _release(self) -> None:
-        streams = [self._capturing, *self._copying, *[self.core.stream] * self._owns_core]
-        with setup_lock:
+        streams = [self._capturing, *self._copying, *[self.core.stream] * self._owns_stream]
+        with suspension_of(self._device).drained():
             self._runners.clear()
             del self._graphs, self._senders, self._ports, self._block, self.core
             gc.collect()  # the steps refer back to their Lowered
@@ -186,7 +224,7 @@ class _CudaLane(Lane):
 @contextmanager
 def _setting_up(stream: torch.cuda.Stream) -> Iterator[None]:
     with (
-        setup_lock,
+        suspension_of(stream.device).drained(),
         torch.cuda.device(stream.device),
         torch.cuda.stream(stream),
         torch.inference_mode(),

@@ -34,6 +34,8 @@ from crosslane.program.arena import plan_arena
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 
+_SLACK = 1.1  # so that a norm does not get a slice of its own
+
 Choose = Callable[[Operands], Candidate]
 _Buffer = tuple[Value, torch.dtype]
 # An op with its weights on the device. It keeps no hold on the Program's own arrays.
@@ -59,6 +61,22 @@ class Span:
         """The most 32-bit words that go up and come down. The Input's rows follow the fields."""
         rows_in = 0 if self.input is None else bucket.rows(self.input.rows) * self.input.width
         return bucket.size + rows_in, bucket.rows(self.output.rows) * self.output.width
+
+
+@dataclass(frozen=True)
+class Slicing:
+    """How an offline pass is cut up, so that it can be suspended."""
+
+    flops: float  # the most between two checkpoints
+    checkpoint: Launch
+    end: Launch
+
+
+def flops_per_token(op: Op) -> float:
+    """An op that is bound by memory takes about as long as half of a square multiply."""
+    if op.out.rows is not Rows.TOKENS:
+        return 0
+    return 2 * op.weight.size if isinstance(op, Linear) else op.out.width**2
 
 
 class Layout:
@@ -87,7 +105,8 @@ class Layout:
             uses, {buffer: aligned(size) for buffer, size in self.sizes.items()}
         )
         weights = (a.size * dtype.itemsize for op in program.ops for a, dtype in self.weights(op))
-        self.total_bytes = sum(map(aligned, (self.arena_bytes, 4 * largest.size, *weights)))
+        self.working_bytes = aligned(self.arena_bytes) + aligned(4 * largest.size)
+        self.total_bytes = self.working_bytes + sum(map(aligned, weights))
 
     def forms(self, value: Value) -> list[_Buffer]:
         """The form that multiplies read comes first, and the most precise last."""
@@ -111,7 +130,10 @@ class Layout:
 class Lowered:
     """A Program's weights and buffers on a device. Each bucket uses the start of each buffer."""
 
-    def __init__(self, program: Program, layout: Layout, block: Block) -> None:
+    def __init__(
+        self, program: Program, layout: Layout, block: Block, like: Self | None = None
+    ) -> None:
+        """It shares the weights of `like`."""
         self._layout = layout
         arena = block.take(layout.arena_bytes, torch.uint8)
         self._buffers = {
@@ -121,13 +143,23 @@ class Lowered:
             for (value, dtype), at in layout.offsets.items()
         }
         self._staged = block.take(layout.largest.size, torch.int32)
-        self._steps = {
-            op.out: self._step(op, [block.upload(*weight) for weight in layout.weights(op)])
-            for op in program.ops
-        }
+        self._weights: list[list[Tensor]] = (
+            like._weights
+            if like
+            else [[block.upload(*weight) for weight in layout.weights(op)] for op in program.ops]
+        )
+        weighted = zip(program.ops, self._weights, strict=True)
+        self._steps = {op.out: self._step(op, weights) for op, weights in weighted}
+        self._flops = {op.out: flops_per_token(op) for op in program.ops}
 
     def launches(
-        self, span: Span, bucket: Bucket, source: Tensor, sink: Tensor, choose: Choose
+        self,
+        span: Span,
+        bucket: Bucket,
+        source: Tensor,
+        sink: Tensor,
+        choose: Choose,
+        slicing: Slicing | None = None,
     ) -> list[Launch]:
         """A forward pass, from the batch that is staged in `source` to its result in `sink`."""
         fields = bucket.fields(self._staged)
@@ -135,15 +167,23 @@ class Lowered:
         def live(value: Value) -> Tensor:
             return fields.counts[0 if value.rows is Rows.TOKENS else 1 :]
 
-        launches = [transfer(self._staged, source[: bucket.size])]
+        launches = [slicing.checkpoint] if slicing else []
+        launches.append(transfer(self._staged, source[: bucket.size]))
         if span.input is not None:
             rows = source[bucket.size : span.words(bucket)[0]].view(torch.float32)
             rows = rows.view(-1, span.input.width)
             forms = self._layout.forms(span.input)
             launches += [transfer(self._buffers[form], rows, live(span.input)) for form in forms]
+        in_slice = 0.0
         for value in span.values[span.input is not None :]:
+            flops = self._flops[value] * bucket.tokens
+            if slicing and flops and in_slice + flops > _SLACK * slicing.flops:
+                launches.append(slicing.checkpoint)
+                in_slice = 0
+            in_slice += flops
             launches += self._steps[value](bucket, fields, choose)
-        return [*launches, transfer(sink, self._best(span.output, bucket), live(span.output))]
+        launches.append(transfer(sink, self._best(span.output, bucket), live(span.output)))
+        return [*launches, slicing.end] if slicing else launches
 
     def _step(self, op: Op, weights: list[Tensor]) -> _Step:
         out, inputs, view, best = op.out, op.inputs, self._view, self._best

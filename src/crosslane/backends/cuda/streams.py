@@ -6,29 +6,58 @@ stream that captured it, which that stream's other graphs still use.
 """
 
 from collections import defaultdict
+from dataclasses import dataclass
 from functools import cache
 
 import torch
 
 from crosslane.backends.cuda.driver import Driver
+from crosslane.backends.cuda.kernels.launch import confined
+from crosslane.preemption.guest import exempt
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a stream's kernels run, and how soon."""
+
+    device: torch.device
+    urgent: bool = False  # its blocks are started before any others that are waiting
+    reserve: float | None = None  # the share of the SMs that it keeps off
+
 
 # Never destroyed, because PyTorch's allocator remembers the stream of each block.
-_spare: dict[torch.device, list[torch.cuda.Stream]] = defaultdict(list)
+_spare: dict[Place, list[torch.cuda.Stream]] = defaultdict(list)
+_places: dict[int, Place] = {}  # by the stream's handle
+_green_context = cache(lambda index, reserve: Driver().green_context(index, reserve))
 
 
-def take_stream(device: torch.device) -> torch.cuda.Stream:
+def take_stream(place: Place) -> torch.cuda.Stream:
     try:
-        return _spare[device].pop()
+        return _spare[place].pop()
     except IndexError:
-        return torch.cuda.ExternalStream(Driver().create_stream(device.index), device)
+        pass
+    index = place.device.index
+    green, count = _green_context(index, place.reserve) if place.reserve else (None, 0)
+    handle = Driver().create_stream(index, place.urgent, green)
+    _places[handle] = place
+    if count:
+        confined[handle] = count
+    exempt(handle)
+    return torch.cuda.ExternalStream(handle, place.device)
 
 
-@cache
 def setup_stream(device: torch.device) -> torch.cuda.Stream:
-    """For uploading and tuning. It is no lane's, because the graphs that are timed are freed."""
-    return take_stream(device)
+    """For uploading and tuning, on the same SMs as the current stream.
+
+    It is no lane's, because the graphs that are timed are freed.
+    """
+    current = _places.get(torch.cuda.current_stream(device).cuda_stream)
+    return _setup_stream(Place(device, reserve=current.reserve if current else None))
+
+
+_setup_stream = cache(take_stream)
 
 
 def give_back(stream: torch.cuda.Stream) -> None:
     """Call once the graphs that were captured on it are gone."""
-    _spare[stream.device].append(stream)
+    _spare[_places[stream.cuda_stream]].append(stream)

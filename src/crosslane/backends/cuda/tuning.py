@@ -12,13 +12,14 @@ from triton.runtime.errors import OutOfResources
 
 from crosslane.backends.cuda.choices import Choices
 from crosslane.backends.cuda.graphs import capture
-from crosslane.backends.cuda.kernels.launch import Launch
+from crosslane.backends.cuda.kernels.launch import Launch, confined
 from crosslane.backends.cuda.kernels.linear import Candidate, Operands, candidates
 from crosslane.backends.cuda.streams import setup_stream
 from crosslane.errors import DeviceError
 from crosslane.program import Activation
 
 _REPEATS = 8
+_FEW_ROWS = 1024
 _TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.NONE: lambda x: x,
@@ -38,6 +39,9 @@ def choose(operands: Operands) -> Candidate:
         f"linear {triton.next_power_of_2(rows)}x{depth}x{len(operands.weight)} "
         f"{operands.x.dtype} {operands.activation.name}"
     )
+    # Only a large multiply is sensitive to how its tiles fall on the SMs.
+    if rows > _FEW_ROWS and (count := confined.get(torch.cuda.current_stream().cuda_stream)):
+        shape += f" on {count} SMs"
     winner = choices(device).get(shape)
     if not (isinstance(winner, str) and winner in offered):
         torch.cuda.current_stream().synchronize()

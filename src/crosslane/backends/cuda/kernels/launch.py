@@ -11,6 +11,8 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 Launch = Callable[[], object]
 
+confined: dict[int, int] = {}  # the streams that have only some of the SMs, and how many
+
 
 @cache
 def is_hopper_or_later(device: torch.device) -> bool:
@@ -18,9 +20,11 @@ def is_hopper_or_later(device: torch.device) -> bool:
 
 
 def multiprocessors(device: torch.device) -> int:
+    """That a launch on the current stream can use."""
     if device.type != "cuda":  # in Triton's interpreter
         return 2
-    return int(torch.cuda.get_device_properties(device).multi_processor_count)
+    every = int(torch.cuda.get_device_properties(device).multi_processor_count)
+    return confined.get(torch.cuda.current_stream(device).cuda_stream, every)
 
 
 def bind(
