@@ -10,6 +10,7 @@ from crosslane.cli import job
 from crosslane.cli import options as o
 from crosslane.cli.devices import as_json, as_text
 from crosslane.cli.loading import Loader
+from crosslane.cli.offline import run as run_offline
 from crosslane.cli.outputs import print_out
 from crosslane.cli.plan import run as run_plan
 from crosslane.cli.plan.sizes import parse_sizes
@@ -164,6 +165,17 @@ def plan(
     """Time each way to place a model on the devices, over a range of batch sizes."""
     loader = Loader(model, device, precision, threads, revision, gpu_memory)
     run_plan(loader, parse_sizes(sizes), json, plot, trace)
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def offline(
+    command: Annotated[
+        list[str],
+        typer.Argument(metavar="PROGRAM", help="With its arguments, as in: -- python train.py"),
+    ],
+) -> None:
+    """Run a program so that its GPU work yields to online queries."""
+    run_offline(command)
 
 
 @app.command()

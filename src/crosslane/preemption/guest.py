@@ -1,0 +1,91 @@
+"""Making this process a guest, whose CUDA work yields to any server's online lanes."""
+
+import ctypes
+import logging
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+
+from crosslane.preemption import guest_setup
+
+_STARTED_AS_GUEST = guest_setup.GUEST_VARIABLE in os.environ
+_depth = ContextVar("crosslane_offline_depth", default=0)
+
+
+@contextmanager
+def offline() -> Iterator[None]:
+    """Make this process's GPU work yield to the online queries of any server on the same GPU.
+
+    Launches are gated in every thread, since autograd makes them from threads of its own. Calls to
+    a Model become offline only in the thread or task that is inside the block.
+    """
+    _blocks.enter()
+    try:
+        _depth.set(_depth.get() + 1)
+        yield
+    finally:
+        _depth.set(max(_depth.get() - 1, 0))  # a generator's block may end in another context
+        _blocks.leave()
+
+
+def is_guest() -> bool:
+    """Whether `crosslane offline` started this process, or the caller is inside `offline()`."""
+    return _STARTED_AS_GUEST or _depth.get() > 0
+
+
+def exempt(stream: int) -> None:
+    """Never gate launches on this CUstream, nor on a later one that is given the same handle."""
+    _library().crosslane_guest_exempt(stream)
+
+
+class _Blocks:
+    """The open `offline()` blocks. CUPTI is held only while there are any."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._renew_lock()
+        os.register_at_fork(after_in_child=self._renew_lock)
+
+    def enter(self) -> None:
+        problem = None
+        with self._lock:
+            if self._count == 0:
+                problem = _library().crosslane_guest_start(_cupti_paths())
+            self._count += 1
+        if problem is not None and guest_setup.has_gpu():
+            _warn_once(os.fsdecode(problem))
+
+    def leave(self) -> None:
+        with self._lock:
+            self._count -= 1
+            if self._count == 0:
+                _library().crosslane_guest_stop()
+
+    def _renew_lock(self) -> None:
+        self._lock = threading.Lock()
+
+
+_blocks = _Blocks()
+
+
+@cache
+def _library() -> ctypes.CDLL:
+    library = ctypes.CDLL(str(guest_setup.library_path()))
+    library.crosslane_guest_start.argtypes = [ctypes.c_char_p]
+    library.crosslane_guest_start.restype = ctypes.c_char_p
+    library.crosslane_guest_exempt.argtypes = [ctypes.c_void_p]
+    library.crosslane_guest_exempt.restype = library.crosslane_guest_stop.restype = None
+    return library
+
+
+@cache
+def _cupti_paths() -> bytes:
+    return os.fsencode(guest_setup.cupti_paths())
+
+
+@cache
+def _warn_once(problem: str) -> None:
+    logging.getLogger("crosslane").warning("%s: %s", guest_setup.UNGATED, problem)
