@@ -53,26 +53,36 @@ def test_a_budget_changes_only_while_it_is_unused():
 @pytest.mark.gpu
 def test_models_share_one_budget_that_is_taken_at_load():
     gc.collect()
-    (backend,) = open_backends("cuda", gpu_memory=48 * MIB)
-    before = torch.cuda.memory_allocated()
-    lanes = [backend.compile(ENCODER.program())]
-    assert torch.cuda.memory_allocated() == before + 48 * MIB
-    with pytest.raises(DeviceError, match="budget of 48 MiB"):  # noqa: PT012
-        for _ in range(99):
-            lanes.append(backend.compile(ENCODER.program()))
-    assert torch.cuda.memory_allocated() == before + 48 * MIB
-    assert lanes[0].max_tokens == 32768 > lanes[-1].max_tokens
+    (backend,) = open_backends("cuda", gpu_memory=96 * MIB)
+    before, program, models = torch.cuda.memory_allocated(), ENCODER.program(), []
 
-    batch = ENCODER.batch((100, 9))
-    results = [lane.run(batch) for lane in lanes]
-    op_table.assert_rows_match(results[0], ENCODER, (100, 9), "fp16")
-    np.testing.assert_array_equal(results, [results[0]] * len(lanes))
-    lanes.pop(0).close()
-    lanes.append(backend.compile(ENCODER.program()))
-    assert lanes[-1].max_tokens == 32768
-    for lane in lanes:
-        lane.close()
-    assert torch.cuda.memory_allocated() < before + 48 * MIB
+    def load():
+        models.append(lanes := [backend.compile(program)])
+        lanes.append(backend.compile_offline(program, lanes[0]))
+
+    def close(lanes):
+        for lane in reversed(lanes):
+            lane.close()
+
+    try:
+        load()
+        assert torch.cuda.memory_allocated() == before + 96 * MIB
+        with pytest.raises(DeviceError, match="budget of 96 MiB"):  # noqa: PT012
+            for _ in range(99):
+                load()
+        assert torch.cuda.memory_allocated() == before + 96 * MIB
+        assert models[0][0].max_tokens == 32768 > models[-1][0].max_tokens
+
+        results = [lane.run(ENCODER.batch((100, 9))) for lanes in models for lane in lanes]
+        op_table.assert_rows_match(results[0], ENCODER, (100, 9), "fp16")
+        np.testing.assert_array_equal(results, [results[0]] * len(results))
+        close(models.pop(0))
+        load()
+        assert models[-1][0].max_tokens == 32768
+    finally:
+        for lanes in models:
+            close(lanes)
+    assert torch.cuda.memory_allocated() < before + 96 * MIB
 
 
 @pytest.mark.gpu

@@ -20,6 +20,7 @@ from crosslane.scheduling import Plan
 from crosslane.scheduling.router import finish_time
 
 _SEED = 1  # calibration's is 0
+_IDLE_TOKENS = 2**14
 _ROUNDS = 3  # in each, the plans take turns
 _REPEATS, _SECONDS_EACH = 25, 0.03  # for one plan in one round, whichever comes first
 
@@ -39,11 +40,13 @@ def survey(model: Model, sizes: Sequence[int], longest: float = 2.0) -> Iterator
     """`model` comes from `open_model` with `keep_all`, and has run nothing yet."""
     deployment = model._deployment
     batches = [sample_batch(deployment.lanes[0], tokens, _SEED) for tokens in sizes]
-    offered, scalar, now = deployment.plans + deployment.losers, _engine_time(), time.monotonic()
-    predictions = [
-        {p.name: finish_time(p, batch, now) - now + scalar * len(p.stages) for p in offered}
-        for batch in batches
-    ]
+    offered, (per_stage, per_token) = deployment.plans + deployment.losers, _engine_time()
+
+    def predict(plan: Plan, batch: Batch) -> float:
+        now, scalar = time.monotonic(), per_stage * len(plan.stages) + per_token * batch.token_count
+        return finish_time(plan, batch, now) - now + scalar
+
+    predictions = [{plan.name: predict(plan, batch) for plan in offered} for batch in batches]
     has_choice = len(deployment.plans) > 1
     for batch, predicted in zip(batches, predictions, strict=True):
         plans = [plan for plan in offered if predicted[plan.name] <= longest]
@@ -68,7 +71,7 @@ class _Idle(Backend):
     gate = Gate("")
 
     def compile(self, program: Program, max_tokens: int | None = None) -> Lane:
-        return _IdleLane(program, 1, 1)
+        return _IdleLane(program, _IDLE_TOKENS, _IDLE_TOKENS)
 
     def compile_offline(self, program: Program, whole: Lane) -> Lane:
         return self.compile(program)
@@ -77,18 +80,23 @@ class _Idle(Backend):
 class _IdleLane(Lane):
     def _forward(self, batch: Batch, rows: Floats | None, port: int) -> Worked:
         now = time.monotonic()
-        return np.zeros((1, 1), np.float32), now, now, now
+        return np.zeros((batch.sequence_count, 1), np.float32), now, now, now
 
     def _release(self) -> None:
         pass
 
 
-def _engine_time() -> float:
-    """What the engine itself adds to a stage. The router leaves it out, as no device changes it."""
-    builder, table = Builder(max_length=1), np.zeros((1, 1), np.float32)
+def _engine_time() -> tuple[float, float]:
+    """What the engine itself adds for a stage, and for a token.
+
+    The router leaves these out, as no device changes them.
+    """
+    builder, table = Builder(max_length=128), np.zeros((1024, 1), np.float32)
     builder.embed(table, table)
     deployment = deploy("idle", builder.build(), [_Idle()], "auto", max_queue=1)
-    return median(_time(deployment, Batch.of([[0]]), None))
+    batches = Batch.of([[0]]), sample_batch(deployment.lanes[0], _IDLE_TOKENS)
+    least, most = (median(_time(deployment, batch, None)) for batch in batches)
+    return least, max(most - least, 0) / _IDLE_TOKENS
 
 
 def _time(deployment: Deployment, batch: Batch, plan: Plan | None) -> list[float]:
