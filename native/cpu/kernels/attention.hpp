@@ -44,11 +44,9 @@ class Head {
     for (int query = 0; query < length_; query += kBlockRows) {
       const int rows = least(kBlockRows, length_ - query);
       float inverse_sums[kBlockRows];
-      give_way(stop_);
       score(query, rows);
       give_way(stop_);
       softmax(query, rows, inverse_sums);
-      give_way(stop_);
       mix(query, rows, inverse_sums);
     }
   }
@@ -109,7 +107,7 @@ class Head {
       const byte* panel = keys_ + key / kStrip * head_lines_ * kPanelLine;
       multiply<type>({queries_.data, queries_.band_step, panel, rows, head_lines_, scores_ + key,
                       scores_step_},
-                     none);
+                     none, h.stop_);
     }
   }
 
@@ -166,7 +164,7 @@ class Head {
     for (int column = 0; column < h.width_; column += kStrip) {
       const byte* panel = values_ + column / kStrip * key_lines_ * kPanelLine;
       multiply<type>(
-          {weights_.data, weights_.band_step, panel, rows, key_lines_, sums, kStrip}, none);
+          {weights_.data, weights_.band_step, panel, rows, key_lines_, sums, kStrip}, none, h.stop_);
       for (int row = 0; row < rows; ++row) {
         Strip y = load_strip(sums + row * kStrip);
         y = {y.low * inverse_sums[row], y.high * inverse_sums[row]};

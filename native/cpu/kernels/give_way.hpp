@@ -1,5 +1,5 @@
-// Where offline work stops for online work. Kernels call `give_way` before each block or row, which
-// is at most some tens of microseconds of work. No tile holds anything there.
+// Where offline work stops for online work. Kernels call `give_way` before each row, and each pass
+// over a panel, which is at most some tens of microseconds of work. No tile holds anything there.
 #pragma once
 
 #include "tiles.hpp"

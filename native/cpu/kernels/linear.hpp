@@ -84,8 +84,8 @@ void linear_block(const LinearStep& step, const Task& task, Span rows, Span pane
                           prefetch_lines};
     for (int row = rows.begin; row < rows.end; row += kBlockRows) {
       const int height = least(kBlockRows, rows.end - row);
-      give_way(task.stop);
-      multiply<type>({x[row].data, x.band_step, weights, height, lines, sums, kStrip}, prefetcher);
+      multiply<type>({x[row].data, x.band_step, weights, height, lines, sums, kStrip}, prefetcher,
+                     task.stop);
       finish<type>(step, x, out, sums, row, height, panel * kStrip);
     }
   }

@@ -126,9 +126,10 @@ void multiply_tiles(const Product p, Prefetcher& shared) {
 #endif
 
 template <Type type>
-CROSSLANE_INLINE void multiply(const Product& p, Prefetcher& prefetcher) {
+CROSSLANE_INLINE void multiply(const Product& p, Prefetcher& prefetcher, const Stop* stop) {
   if constexpr (kOnTiles<type>) {
 #if defined(CROSSLANE_TILES)
+    give_way(stop);
     if (p.rows > kBand) return multiply_tiles<type, true>(p, prefetcher);
     multiply_tiles<type, false>(p, prefetcher);
 #endif
@@ -137,6 +138,7 @@ CROSSLANE_INLINE void multiply(const Product& p, Prefetcher& prefetcher) {
       int rows = least(kBand, p.rows - band);
       for (int left = passes<type>(rows), first = band; left > 0; --left) {
         int count = (band + rows - first) / left;  // even passes: 5 + 5 + 6, not 6 + 6 + 4
+        give_way(stop);
         multiply_vectors<type, kRowsPerPass<type>>(p, first, count, prefetcher);
         first += count;
       }
