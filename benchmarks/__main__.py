@@ -8,6 +8,7 @@ from benchmarks.contestants import Contestant
 from benchmarks.models import find_checkpoints
 from benchmarks.options import Options, parse
 from benchmarks.pipeline.series import Series
+from benchmarks.preemption.series import Series as PreemptionSeries
 from benchmarks.processes import Launcher
 from benchmarks.races import Race, Track
 from benchmarks.report import Report
@@ -34,7 +35,7 @@ class Benchmark:
         elif not has_amx or not self._amx:
             context["cpu targets"] += ", with both sides free to use what this CPU has"
         if options.accelerator != "cuda":
-            context["dry run"] = "NumPy stands in for the pipeline's GPU; its figures mean nothing"
+            context["dry run"] = "NumPy stands in for the engine's GPU; its figures mean nothing"
         context["command"] = " ".join(["python -m benchmarks", *sys.argv[1:]])
         context["logs"] = str(logs)
         self._report = Report(context, options.json)
@@ -53,8 +54,9 @@ class Benchmark:
                 self._scaling()
             elif suite in suites.STARTUP_SUITES:
                 self._startup(suite)
-        series = Series(self._options, self._launcher, self._report, self._has_gpu)
-        series.run(chosen, self._checkpoints)
+        for kind in (Series, PreemptionSeries):
+            series = kind(self._options, self._launcher, self._report, self._has_gpu)
+            series.run(chosen, self._checkpoints)
         figures = self._report.figures.values()
         if not figures:
             raise BenchmarkError("nothing ran; check --only and --models against these suites")

@@ -21,6 +21,7 @@ MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 CROSS_ENCODER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 SHAPES = {"small": (384, 6, 12), "base": (768, 12, 12)}  # width, layers, heads
 RERANKER_SHAPES = SHAPES | {"large": (1024, 24, 16)}
+_TOY_SHAPE = (32, 1, 2)
 _POSITIONS = 512
 _OUTLIER_GAIN = 8
 
@@ -68,6 +69,11 @@ def random_reranker(name: str, cache: Path, like: Checkpoint) -> Checkpoint:
     """A cross-encoder with one label, and the vocabulary of `like`."""
     vocabulary = like.folder / "tokenizer.json"
     return _random(f"{name}-reranker", RERANKER_SHAPES[name], vocabulary, cache, _write_reranker)
+
+
+def toy(cache: Path, like: Checkpoint) -> Checkpoint:
+    """An embedder so small that NumPy keeps up with a GPU's load, for a dry run."""
+    return _random("toy", _TOY_SHAPE, like.folder / "tokenizer.json", cache, _write_embedder)
 
 
 def find_cross_encoder(download: bool) -> Path:

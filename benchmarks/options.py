@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks.contestants import Contestant
 from benchmarks.models import RERANKER_SHAPES, SHAPES
-from benchmarks.suites import GROUPS, SUITES
+from benchmarks.suites import GROUPS, GUESTS, MECHANISMS, SUITES
 
 
 class Options(argparse.Namespace):
@@ -21,6 +21,8 @@ class Options(argparse.Namespace):
     avx2: bool
     accelerator: str
     hog_sleeps: bool
+    mechanisms: list[str]
+    guests: list[str]
     rerankers: list[str]
     candidates: int
     questions: int
@@ -57,9 +59,16 @@ def parse(arguments: list[str] | None = None) -> Options:
         "--accelerator",
         choices=["cuda", "reference"],
         default="cuda",
-        help="of the pipeline suites; reference is a dry run with no GPU",
+        help="of the pipeline and preemption suites; reference is a dry run with no GPU",
     )
     add("--hog-sleeps", action="store_true", help="the GPU's other user does not spin on a CPU")
+    add(
+        "--mechanisms",
+        type=_names,
+        default=list(MECHANISMS),
+        help=f"the rows of preemption-gpu ({','.join(MECHANISMS)})",
+    )
+    add("--guests", type=_names, default=list(GUESTS), help="of preemption-guest (eager,compiled)")
     add("--rerankers", type=_names, default=["base", "large"], help="to prefilter (base,large)")
     add(
         "--candidates",
@@ -83,10 +92,14 @@ def parse(arguments: list[str] | None = None) -> Options:
     asked = {suite for name in options.suites or SUITES for suite in GROUPS.get(name, [name])}
     if unknown := asked - {*SUITES}:
         parser.error(f"there is no suite {min(unknown)}; use {', '.join([*SUITES, *GROUPS])}")
-    if unknown := {*options.models} - {*SHAPES}:
-        parser.error(f"there is no model {min(unknown)}; use {', '.join(SHAPES)}")
-    if unknown := {*options.rerankers} - {*RERANKER_SHAPES}:
-        parser.error(f"there is no reranker {min(unknown)}; use {', '.join(RERANKER_SHAPES)}")
+    for kind, given, known in (
+        ("model", options.models, SHAPES),
+        ("reranker", options.rerankers, RERANKER_SHAPES),
+        ("mechanism", options.mechanisms, MECHANISMS),
+        ("guest", options.guests, GUESTS),
+    ):
+        if unknown := {*given} - {*known}:
+            parser.error(f"there is no {kind} {min(unknown)}; use {', '.join(known)}")
     options.suites = [suite for suite in SUITES if suite in asked]
     return options
 

@@ -24,7 +24,11 @@ PIPELINE_SUITES = (
     "pipeline-async",
 )
 PREFILTER_SUITES = ("prefilter-speed", "prefilter-quality")
-SUITES = (*CPU_SUITES, *GPU_SUITES, "scaling", *STARTUP_SUITES, *PIPELINE_SUITES, *PREFILTER_SUITES)
+PREEMPTION_SUITES = ("preemption-gpu", "preemption-amx", "preemption-guest", "preemption-cpu")
+SUITES = (
+    *(*CPU_SUITES, *GPU_SUITES, "scaling", *STARTUP_SUITES),
+    *(*PIPELINE_SUITES, *PREFILTER_SUITES, *PREEMPTION_SUITES),
+)
 SMALL_ONLY = ("gpu-text", "scaling", *STARTUP_SUITES, *PREFILTER_SUITES)
 GROUPS = {
     "cpu": CPU_SUITES,
@@ -32,7 +36,10 @@ GROUPS = {
     "startup": STARTUP_SUITES,
     "pipeline": (*PIPELINE_SUITES, "prefilter-speed"),
     "prefilter": PREFILTER_SUITES,
+    "preemption": PREEMPTION_SUITES,
 }
+MECHANISMS = ("gate", "forced", "switch", "queue", "priority", "reserve", "process", "slicing")
+GUESTS = ("eager", "compiled")
 GAP_SECONDS = 0.010
 
 OURS_FP32 = Contestant("crosslane", "cpu", "fp32")

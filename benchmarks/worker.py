@@ -3,10 +3,13 @@
 A stopped process cannot spin, so its thread pools take nothing from the next contestant.
 """
 
+import faulthandler
+import math
 import signal
 import sys
 import time
 import traceback
+from collections.abc import Sequence
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pkgutil import resolve_name
@@ -15,28 +18,43 @@ from typing import Any
 from benchmarks import BenchmarkError, explain
 from benchmarks.processes import Launcher
 
+_LAST_WORDS = 0.2  # seconds, for a worker that has hung to log its threads' stacks
+
 
 class Worker:
     """Calls a `runner` in another process. After a crash or a hang, each reply repeats why."""
 
     def __init__(
-        self, launcher: Launcher, name: str, runner: str = "benchmarks.timing:Runner"
+        self,
+        launcher: Launcher,
+        name: str,
+        runner: str = "benchmarks.timing:Runner",
+        wrapper: Sequence[str] = (),
     ) -> None:
+        """`wrapper` is Python's arguments for a program that runs the command which follows."""
         self._launcher = launcher
         self._connection, theirs = Pipe()
         with theirs:
             handle = theirs.fileno()
             arguments = ["-m", __name__, str(handle), runner]
+            if wrapper:
+                arguments = [*wrapper, sys.executable, *arguments]
             self._process = launcher.python(name, arguments, pass_fds=[handle])
         self._problem: BenchmarkError | None = None
 
-    def call(self, method: str, *arguments: object) -> Any:
-        self.send(method, *arguments)
+    @property
+    def is_closed(self) -> bool:
+        return self._problem is not None
+
+    def call(self, method: str, *arguments: object, within: float = math.inf) -> Any:
+        self.send(method, *arguments, within=within)
         return self.receive()
 
-    def send(self, method: str, *arguments: object) -> None:
+    def send(self, method: str, *arguments: object, within: float = math.inf) -> None:
+        """`within` shortens the launcher's time limit."""
         if self._problem is None:
-            self._deadline = time.monotonic() + self._launcher.timeout
+            self._limit = min(within, self._launcher.timeout)
+            self._deadline = time.monotonic() + self._limit
             self._process.signal_group(signal.SIGCONT)
             try:
                 self._connection.send((method, arguments))
@@ -52,7 +70,7 @@ class Worker:
                     if isinstance(reply, BenchmarkError):
                         raise reply
                     return reply
-                self.close(self._launcher.timed_out())
+                self._hung()
             except (EOFError, OSError):
                 self._crashed()
         raise self._problem
@@ -62,6 +80,13 @@ class Worker:
             self._problem = problem or BenchmarkError("the worker is closed")
             self._process.end()
             self._connection.close()
+
+    def _hung(self) -> None:
+        self._process.send_signal(signal.SIGUSR1)
+        time.sleep(_LAST_WORDS)
+        if self._limit == self._launcher.timeout:
+            self.close(self._launcher.timed_out())
+        self.close(BenchmarkError(f"hung for {self._limit:.0f} s; see {self._process.log.name}"))
 
     def _crashed(self) -> None:
         self._process.end()
@@ -80,4 +105,5 @@ def _serve(connection: Connection, runner: object) -> None:
 
 
 if __name__ == "__main__":
+    faulthandler.register(signal.SIGUSR1)
     _serve(Connection(int(sys.argv[1])), resolve_name(sys.argv[2])())

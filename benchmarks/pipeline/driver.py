@@ -29,6 +29,7 @@ class Load:
     lateness: NDArray[np.float64]  # until the call was made
     latency: NDArray[np.float64]  # until it returned
     answers: list
+    origin: float  # of the schedule, on the clock
 
 
 def poisson(rate: float, arrivals: int, seed: int) -> list[float]:
@@ -65,4 +66,4 @@ def drive(
         meanwhile()
         for server in servers:
             server.result()
-    return Load(np.array(lateness), np.array(latency), answers)
+    return Load(np.array(lateness), np.array(latency), answers, origin)
