@@ -62,6 +62,8 @@ class Gate : public std::enable_shared_from_this<Gate> {
    public:
     explicit Watch(Gate& gate) : gate_(gate) {
       gate.page.want(now() + 3 * kTick);
+      const int inherited = gate.watches_;  // in a forked child, from threads that it does not have
+      if (gate.watched_in_.exchange(process_) != process_) gate.watches_ -= inherited;
       ++gate.watches_;
       try {
         gate.start_watchdog();
@@ -72,10 +74,13 @@ class Gate : public std::enable_shared_from_this<Gate> {
     }
     Watch(const Watch&) = delete;
     Watch& operator=(const Watch&) = delete;
-    ~Watch() { --gate_.watches_; }
+    ~Watch() {
+      if (process_ == getpid()) --gate_.watches_;
+    }
 
    private:
     Gate& gate_;
+    const pid_t process_ = getpid();
   };
 
   // Offline work on the host calls this between tiles, inside a Watch. It sleeps until the gate is
@@ -147,7 +152,7 @@ class Gate : public std::enable_shared_from_this<Gate> {
   }
 
   std::atomic<int> watches_ = 0, sleepers_ = 0;
-  std::atomic<pid_t> watchdog_in_ = 0;
+  std::atomic<pid_t> watchdog_in_ = 0, watched_in_ = 0;
   std::atomic<double> yielded_at_ = 0;
   std::atomic<size_t> yield_count_ = 0;
   std::array<std::atomic<float>, 4096> yields_{};

@@ -59,8 +59,12 @@ struct GatePage {
   // hold has added to the time that the gate was up.
   double lower(Ticket ticket, double now, double floor) {
     if (ticket.bit >= 0) release(ticket.bit, ticket.raised);
+    double since = ticket.raised;  // or since an older hold, which can count only from now on
+    for (const double lease : leases) {
+      if (lease != 0 && now - kLease < lease && lease < since) since = lease;
+    }
     const double counted = counted_until.exchange(now);
-    const double from = counted <= now ? std::max(ticket.raised, counted) : ticket.raised;
+    const double from = counted <= now ? std::max(since, counted) : since;
     const double paid = paid_at, owed_from = is_ahead(paid, from, 1e3) ? paid : from;
     paid_at = std::min(owed_from + (now - from) / (1 - floor), now + kLongestTurn);
     return now - from;

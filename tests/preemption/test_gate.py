@@ -171,6 +171,27 @@ def test_a_killed_watcher_is_soon_no_reason_to_raise_it(gate, path):
     assert not gate.page.is_wanted(time.monotonic() + 1)
 
 
+FORK = """
+import os, threading
+watching = threading.Event()
+threading.Thread(target=gate.watching, args=[lambda: (watching.set(), time.sleep(99))]).start()
+watching.wait()
+if os.fork():
+    os._exit(0)
+gate.watching(int)
+print()
+sys.stdin.read()
+"""
+
+
+def test_a_forked_child_does_not_keep_up_its_parents_watch(gate, path):
+    began = time.monotonic()
+    with process(FORK, path):
+        time.sleep(0.3)
+        while gate.would_suspend():
+            assert time.monotonic() < began + PATIENCE
+
+
 def test_offline_work_waits_for_a_live_holder(gate):
     def hold():
         passed = in_background(lambda: gate.watching(lambda: (gate.pass_(), time.monotonic())[1]))

@@ -119,9 +119,7 @@ class Holders(RuleBasedStateMachine):
         assert self.page.word.bit_count() == BITS
 
 
-NESTED = pytest.mark.xfail(strict=True, reason="a hold is not counted before one inside it ends")
-
-TestHolders = NESTED(Holders.TestCase)
+TestHolders = Holders.TestCase
 TestHolders.settings = settings(SEEDED, max_examples=100, stateful_step_count=25)
 
 
@@ -137,7 +135,6 @@ def test_a_saturating_caller_leaves_the_floor_and_no_more(floor, seconds):
     assert 1 - held / (gate.page.next_chance(now) - START) == pytest.approx(floor, abs=0.002)
 
 
-@NESTED
 def test_holds_that_overlap_are_counted_once_and_in_full():
     gate = Gate("")
     outer, inner = gate.page.raise_(START), gate.page.raise_(START + 0.04)
