@@ -1,6 +1,5 @@
 """An ordinary fine-tuning loop for BERT-base. It knows nothing of crosslane."""
 
-import os
 import time
 from copy import deepcopy
 from importlib import import_module
@@ -16,7 +15,6 @@ class Trainer:
     """Each public method is one request. On the CPU it trains a toy, for a dry run."""
 
     def open(self, device: str, compiled: bool) -> None:
-        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
         torch.use_deterministic_algorithms(True)
         torch.utils.deterministic.fill_uninitialized_memory = False  # which is slow, and no use
         torch.set_num_threads(1)

@@ -28,6 +28,7 @@ struct Batch {
 // When the work on a batch started and ended.
 struct Worked {
   double started, ended;
+  double deferred = 0;  // the seconds for which it waited while offline work had its turn
 };
 
 struct Sequences {

@@ -63,6 +63,7 @@ Worked Lane::run(const Batch& batch, float* out) {
   // The gate is down between two turns. A caller that yielded its core to offline work then would
   // lose it for a time slice, while one that sleeps takes it back on waking.
   const auto turn = pool_->take_turn(/*spin=*/!gate_->page.is_wanted(now()));
+  const double ready = now();
   const Gate::Hold hold(*gate_);
   const double started = now();
   int longest = 0;
@@ -75,7 +76,7 @@ Worked Lane::run(const Batch& batch, float* out) {
   } else {
     run_as_team(batch, out);
   }
-  return {started, now()};
+  return {started, now(), started - ready};
 }
 
 void Lane::run_as_team(const Batch& batch, float* out) {

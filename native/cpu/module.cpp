@@ -105,8 +105,8 @@ std::tuple<double, double, double> run(AnyLane& lane, nb::handle tokens_in, nb::
           "the result has another shape");
   Unlocked unlocked;
   const double launched = now();
-  const auto [started, ended] = lane.run(batch, out[0]);
-  return {launched, started, ended};
+  const auto [started, ended, deferred] = lane.run(batch, out[0]);
+  return {launched + deferred, started, ended};
 }
 
 template <class AnyLane, class Pool>

@@ -59,6 +59,11 @@ NB_MODULE(_gate, m) {
       .def("serve", [](Gate& gate) { gate.mapping.serve(); })
       .def("is_served", [](Gate& gate) { return gate.mapping.is_served(); })
       .def("would_suspend", [](Gate& gate) { return gate.floor < 1 && gate.page.is_wanted(now()); })
+      .def("turn_left",
+           [](Gate& gate) {
+             const double time = now();
+             return gate.page.end_of_turn(time) - time;
+           })
       .def("holding", inside<Gate::Hold>)
       .def("watching", inside<Gate::Watch>)
       .def("pass_", [](Gate& gate) {

@@ -36,12 +36,18 @@ struct GatePage {
   void want(double until) { lift(wanted_until, until, until + kLongestWant); }
   bool is_wanted(double now) const { return is_ahead(wanted_until, now, kLongestWant); }
 
-  // When the gate may be raised. If offline work is owed enough, its turn begins.
-  double next_chance(double now) {
-    if (is_ahead(turn_until, now, 2 * kLongestTurn)) return turn_until;
+  // When offline work's turn would end: the one that it is having, or one that it is owed.
+  double end_of_turn(double now) const {
+    if (const double until = turn_until; is_ahead(until, now, 2 * kLongestTurn)) return until;
     const double paid = paid_at;
-    if (paid - now <= kShortestTurn || !is_ahead(paid, now, 2 * kLongestTurn)) return now;
-    return turn_until = paid;
+    return paid - now > kShortestTurn && is_ahead(paid, now, 2 * kLongestTurn) ? paid : now;
+  }
+
+  // When the gate may be raised. A turn that is owed begins.
+  double next_chance(double now) {
+    const double until = end_of_turn(now);
+    if (until > now) turn_until = until;
+    return until;
   }
 
   Ticket raise(double now) {

@@ -1,11 +1,13 @@
 """Offline calls: they yield to online ones, lose nothing by it, and always get to finish."""
 
 import asyncio
+import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from threading import Event
+from threading import Event, main_thread
 
 import numpy as np
 import pytest
@@ -21,7 +23,9 @@ from tests.engine.watching import (
     QUERY_TOKENS,
     assert_close,
     until,
+    until_idle,
 )
+from tests.preemption.fakes.remote import OFFLINE, Remote
 
 GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 on_every_device = pytest.mark.parametrize("device", ["cpu", "reference", GPU])
@@ -223,7 +227,7 @@ def test_models_come_and_go_beside_both_kinds_of_work(deploy, repeating, device)
     np.testing.assert_array_equal(queries, [query] * len(queries))
 
 
-@pytest.mark.parametrize("plan", ["gpu", "cpu+gpu"])
+@pytest.mark.parametrize("plan", ["auto", "gpu", "cpu+gpu"])
 def test_offline_work_on_a_failed_gpu_moves_to_the_cpu(deploy, lanes, plan):
     model = deploy(device=BOTH, plan=plan)
     wanted = model.embed(BULK, priority="offline")
@@ -233,11 +237,66 @@ def test_offline_work_on_a_failed_gpu_moves_to_the_cpu(deploy, lanes, plan):
     assert [lane.problem is not None for lane in model.status().lanes] == [True, False]
 
 
-def test_a_guests_calls_are_offline(deploy):
+def test_calls_are_offline_inside_a_guests_block_and_not_after_it(deploy):
     model = deploy()
-    with crosslane.offline():
-        model.embed(["a"])
-    assert model.status().batches == {"cpu": 0, "cpu offline": 1}
+
+    async def use():
+        with crosslane.offline():
+            await model.aembed(["a"])
+            later = asyncio.create_task(model.aembed(["b"]))
+        await later
+
+    asyncio.run(use())
+    assert model.status().batches == {"cpu": 1, "cpu offline": 1}
+
+
+def test_closing_does_not_wait_for_a_starved_offline_batch(deploy, raised, spawn):
+    model = deploy()
+    with raised(gate_of(model)):
+        job = spawn(model.embed, BULK * 9, priority="offline")
+        until(lambda: any(lock.locked() for lock in model._deployment.offline.lanes[0]._locks))
+        spawn(model.close).result(PATIENCE)
+    with pytest.raises(crosslane.CrosslaneError, match="is closed"):
+        job.result(PATIENCE)
+
+
+def test_async_offline_calls_leave_the_loops_threads_to_queries(deploy):
+    model, released = deploy(), Event()
+
+    async def use():
+        loop = asyncio.get_running_loop()
+        loop.set_default_executor(ThreadPoolExecutor(1))
+        loop.run_in_executor(None, released.wait)
+        try:
+            return await model.aembed(BULK, priority="offline", timeout=PATIENCE)
+        finally:
+            released.set()
+
+    assert len(asyncio.run(use())) == len(BULK)
+
+
+@on_every_device
+def test_ctrl_c_in_a_query_lowers_the_gate(deploy, repeating, spawn, device):
+    model = deploy(device=device)
+    gate = gate_of(model)
+
+    def interrupt():
+        until(lambda: gate.page.word and gate.suspensions > before)
+        signal.pthread_kill(main_thread().ident, signal.SIGINT)
+
+    def ask_until_interrupted():
+        interrupter = spawn(interrupt)
+        while not interrupter.done() or not interrupter.exception():
+            model.embed(BULK[:30])
+
+    with repeating(lambda: model.embed(BULK, priority="offline")):
+        before = gate.suspensions
+        with pytest.raises(KeyboardInterrupt):
+            ask_until_interrupted()
+    if device != "cuda":  # whose gate other processes may be holding
+        until_idle(model)
+        assert not gate.page.word
+    assert len(model.embed(BULK, priority="offline", timeout=PATIENCE)) == len(BULK)
 
 
 def test_threads_switch_promptly_only_during_a_long_offline_call(deploy, lanes):
@@ -300,6 +359,24 @@ os.kill(os.getpid(), 9)
 """
     assert subprocess.run([sys.executable, "-c", script]).returncode == -9
     assert len(model.embed(BULK, priority="offline", timeout=PATIENCE)) == len(BULK)
+
+
+@pytest.mark.gpu
+def test_a_killed_guest_does_not_disturb_queries(deploy, repeating):
+    model = deploy(device="cuda")
+    with (
+        Remote("torch_guest", prefix=OFFLINE) as guest,
+        repeating(lambda: (time.sleep(0.001), model.embed(QUERIES[:1]))[1]) as answers,
+    ):
+        assert guest("eager()")
+        guest.send("all(eager() for _ in range(10**9))")
+        until(lambda: gate_of(model).would_suspend() and not guest.answers_within(0.1))
+        guest.process.kill()
+        guest.process.wait()
+        answered = len(answers)
+        until(lambda: len(answers) > answered + 20)
+    np.testing.assert_array_equal(answers, [answers[0]] * len(answers))
+    assert not model.status().degraded
 
 
 @pytest.mark.gpu

@@ -24,6 +24,16 @@ def test_a_query_goes_to_the_cpu_if_that_is_as_good_as_preempting(cpu_ms, offlin
     assert not simulation.probe_times()  # they would suspend it for nothing
 
 
+def test_a_query_does_not_wait_out_offline_works_turn_if_it_can_help_it():
+    station = Station("gpu", 2, would_suspend=lambda: True, turn_left=lambda: 50 * MS)
+    gpu = make_plan((station, Speed(0.2 * MS, 1e-9)))
+    cpu = make_plan((Station("cpu", 2), Speed(3 * MS, 1e-9)))
+    simulation, scheduler = Simulation(), Scheduler()
+    assert simulation.plans_of(simulation.call([gpu, cpu], [16])) == {cpu}
+    scheduler.submit(request := Request(make_batch([4], iter([1])), [gpu]), 0.0)
+    assert scheduler.take_own(request, 0.0, within=MS) is None  # on an event loop
+
+
 @pytest.mark.parametrize("within", [None, 1.0])
 def test_no_caller_hosts_a_run_that_may_be_suspended(within):
     station, scheduler = Station("gpu offline", 2, hosts=False), Scheduler()

@@ -83,7 +83,7 @@ class Call:
         self.admit()
         try:
             if time.monotonic() < self.deadline:
-                return await waiting.aside(self.deadline, work)
+                return await waiting.aside(self.deadline, work, self.deployment.is_offline)
         except TimeoutError:
             pass
         raise self._late()

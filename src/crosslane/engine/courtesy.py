@@ -4,6 +4,7 @@ A thread that wants the GIL waits 5 ms before it asks for it, and a loop inside 
 hands it over at all.
 """
 
+import os
 import sys
 import time
 from collections.abc import Iterator
@@ -34,12 +35,30 @@ def begin(job: object) -> None:
     with _lock:
         if not _jobs:
             _usual = sys.getswitchinterval()
+            sys.setswitchinterval(min(_usual, _SWITCH_INTERVAL))
         _jobs.add(job)
-        sys.setswitchinterval(min(_usual, _SWITCH_INTERVAL))
 
 
 def end(job: object) -> None:
     with _lock:
         _jobs.discard(job)
         if not _jobs:
-            sys.setswitchinterval(_usual)
+            _restore()
+
+
+def _restore() -> None:
+    if (
+        sys.getswitchinterval() < 1.01 * _SWITCH_INTERVAL
+    ):  # unless the program has set its own since
+        sys.setswitchinterval(_usual)
+
+
+def _forget_in_child() -> None:
+    global _lock
+    _lock = RLock()
+    if _jobs:
+        _jobs.clear()
+        _restore()
+
+
+os.register_at_fork(after_in_child=_forget_in_child)

@@ -40,14 +40,14 @@ class Engine:
 
     def station(self, backend: Backend, offline: bool = False) -> Station:
         """Each priority has its own, so that online work never queues behind offline work."""
-        key = backend.station, offline
+        key, gate = (backend.station, offline), backend.gate
         with self._lock:
             if key not in self._stations:
                 station = Station(backend.device, backend.ports, backend.lead)
                 if offline:
                     station.name, station.hosts = f"{backend.device} offline", False
                 else:
-                    station.would_suspend = backend.gate.would_suspend
+                    station.would_suspend, station.turn_left = gate.would_suspend, gate.turn_left
                 self._crews[station] = _Crew(backend.cpus, Condition(self._lock))
                 self._stations[key] = station
             return self._stations[key]

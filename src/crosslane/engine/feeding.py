@@ -78,7 +78,7 @@ async def feed(
         while len(call.pending) > (0 if left_over is None else len(batches)):
             rows = await call.collect()
             if rows.size > _MANY_VALUES:
-                await aside(NEVER, partial(receive, rows))
+                await aside(NEVER, partial(receive, rows), deployment.is_offline)
             else:
                 receive(rows)
         start = stop

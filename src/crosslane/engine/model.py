@@ -276,7 +276,9 @@ class Model:
             rows = sigmoid(logits) if independent else softmax(logits)
             return [dict(zip(labels, row, strict=True)) for row in rows.tolist()]
 
-        return await aside(NEVER, label) if logits.size > BRIEF else label()
+        if logits.size <= BRIEF:
+            return label()
+        return await aside(NEVER, label, call.deployment.is_offline)
 
     embed = blocking(aembed)
     embed_chunks = blocking(aembed_chunks)

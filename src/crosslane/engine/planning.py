@@ -119,8 +119,11 @@ def deploy(
 
 
 def _offline(name: str, sites: list[_Site], chosen: list[str], max_queue: int) -> Deployment:
-    """Offline work is never cut: in place of a mixed plan it has the GPU's."""
-    used = {device for plan in chosen for device in plan.split("+") if device != "cpu"} | {*chosen}
+    """Offline work runs whole on the GPUs, if there are any, and on the CPU only if they fail.
+
+    Otherwise the time that it spends suspended would decide the precision of its results.
+    """
+    used = {device for plan in chosen for device in plan.split("+")} - {"cpu"} or {"cpu"}
     pure = [site.backend.device in used for site in sites]
     plans: list[Plan] = []
     fallbacks: list[Plan] = []

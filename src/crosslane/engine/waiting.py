@@ -5,11 +5,13 @@ below block and never yield, so that the coroutine ends in one step with no even
 """
 
 import asyncio
+import os
 import time
 from collections import deque
 from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial, wraps
+from functools import cache, partial, wraps
 from queue import Empty, SimpleQueue
 from threading import local
 from typing import Any, ParamSpec, TypeVar
@@ -126,12 +128,19 @@ async def until_settled(request: Request) -> None:
             timer.cancel()
 
 
-async def aside(deadline: float, work: Callable[[], T]) -> T:
+async def aside(deadline: float, work: Callable[[], T], offline: bool) -> T:
     """Do what would hold up an event loop. Raises TimeoutError if the loop waits too long."""
     if this_thread.blocking:
         return work()
     async with asyncio.timeout(deadline - time.monotonic() if deadline < NEVER else None):
-        return await asyncio.to_thread(work)
+        threads = _offline_threads(os.getpid()) if offline else None
+        return await asyncio.get_running_loop().run_in_executor(threads, work)
+
+
+@cache
+def _offline_threads(_process: int) -> ThreadPoolExecutor:
+    """Apart from the loop's own, where a query would queue behind them. A child makes new ones."""
+    return ThreadPoolExecutor(2, "crosslane offline")
 
 
 def _mailbox(loop: asyncio.AbstractEventLoop) -> _Mailbox:

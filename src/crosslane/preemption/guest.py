@@ -11,8 +11,10 @@ from functools import cache
 
 from crosslane.preemption import guest_setup
 
-_STARTED_AS_GUEST = guest_setup.GUEST_VARIABLE in os.environ
-_depth = ContextVar("crosslane_offline_depth", default=0)
+_STARTED_AS_GUEST = os.environ.get(guest_setup.GUEST_VARIABLE) == "1"
+# The blocks that a thread or a task has been in. A task's copy can outlast them.
+_entered: ContextVar[frozenset[object]] = ContextVar("crosslane_offline", default=frozenset())
+_open: set[object] = set()
 
 
 @contextmanager
@@ -22,18 +24,20 @@ def offline() -> Iterator[None]:
     Launches are gated in every thread, since autograd makes them from threads of its own. Calls to
     a Model become offline only in the thread or task that is inside the block.
     """
+    block = object()
     _blocks.enter()
     try:
-        _depth.set(_depth.get() + 1)
+        _open.add(block)
+        _entered.set(_entered.get() & _open | {block})
         yield
     finally:
-        _depth.set(max(_depth.get() - 1, 0))  # a generator's block may end in another context
+        _open.discard(block)
         _blocks.leave()
 
 
 def is_guest() -> bool:
     """Whether `crosslane offline` started this process, or the caller is inside `offline()`."""
-    return _STARTED_AS_GUEST or _depth.get() > 0
+    return _STARTED_AS_GUEST or (bool(_open) and not _entered.get().isdisjoint(_open))
 
 
 def exempt(stream: int) -> None:

@@ -50,6 +50,7 @@ def finish_time(plan: Plan, batch: Batch, now: float, idle: bool = False) -> flo
         compute, link = stage.cost.estimate(tokens, sequences, now)
         at += station.contention.delay + compute + link
         if station.would_suspend():
+            at += station.turn_left()
             suspended += runs * (compute + link)
         if idle:
             at += stage.cost.wake.get(now)

@@ -323,6 +323,6 @@ def _is_brief(queue: Queue, now: float, within: float) -> bool:
         return False
     station = stage.station
     seconds = sum(stage.cost.estimate(queue.tokens, queue.sequences, now))
-    if station.running or station.contention.delay + seconds > within:
+    if station.running or station.contention.delay + station.deferral() + seconds > within:
         return False
     return all(p.request.deadline == NEVER and len(p.request.pieces) == 1 for p in queue.pieces)

@@ -27,12 +27,16 @@ class Station:
     lead: float = NEVER  # it takes another only if those will be done this soon
     hosts: bool = True  # a caller may do its own run. It could not leave one that is suspended.
     would_suspend: Callable[[], bool] = bool  # whether a run here would stop offline work
+    turn_left: Callable[[], float] = float  # and if so, how long it would first wait for that
     running: list["Run"] = field(default_factory=list)
     arrived: deque["Run"] = field(default_factory=deque)  # from an earlier stage
     queues: list["Queue"] = field(default_factory=list)  # those with work that starts here
     probes: dict["Plan", float] = field(default_factory=dict)  # and when each is due
     contention: Contention = field(default_factory=Contention)
     last_ended: float = -NEVER
+
+    def deferral(self) -> float:
+        return self.turn_left() if self.would_suspend() else 0.0
 
     def has_room(self, now: float) -> bool:
         running = self.running

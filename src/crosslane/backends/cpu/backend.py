@@ -101,11 +101,22 @@ class _CpuLane(Lane):
         if isinstance(native, _native.Lane):
             native.stand_by(seconds)
 
+    def close(self) -> None:
+        """It does not wait for an offline batch, which gets no core while the machine is busy."""
+        if not isinstance(getattr(self, "_native", None), _native.OfflineLane):
+            super().close()
+        elif not self._closed:
+            self._closed = True
+            self._release()  # a batch in flight keeps what it uses
+
     def _forward(self, batch: Batch, rows: Floats | None, _port: int) -> Worked:
+        native: _native.Lane | _native.OfflineLane | None = getattr(self, "_native", None)
+        if native is None:
+            raise CrosslaneError("the model is closed; load it again")
         count = batch.token_count if self._by_token else batch.sequence_count
         out = np.empty((count, self._width), np.float32)
         try:
-            return out, *self._native.run(batch.tokens, batch.offsets, batch.pool_from, rows, out)
+            return out, *native.run(batch.tokens, batch.offsets, batch.pool_from, rows, out)
         except RuntimeError as error:
             raise DeviceError(f"cannot start the cpu's threads ({error}); use fewer") from error
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from statistics import median
 from subprocess import CalledProcessError
 
@@ -51,7 +51,7 @@ class CudaBackend(Backend):
         self.cpus = topology.cpus_near(gpu.numa_nodes)
         self._device, self._memory, self._reserve = torch.device(gpu.name), memory, reserve
 
-    @property
+    @cached_property
     def gate(self) -> Gate:  # type: ignore[override]
         return suspension_of(self._device).gate
 

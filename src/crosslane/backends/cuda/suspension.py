@@ -12,7 +12,7 @@ arena stays as it is. The marker tells the host how soon it stopped.
 import logging
 import mmap
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import cache
 
 import numpy as np
@@ -89,12 +89,8 @@ class Suspension:
         Freeing, loading a kernel and capturing can wait for every stream, with a lock that a launch
         needs. Behind a suspended stream, they would stall the query that has suspended it.
         """
-        with setup_lock, ExitStack() as held:
-            for stream, turns in list(self._offline.values()):
-                held.enter_context(turns)
-                with suppress(RuntimeError):  # a failed GPU runs nothing
-                    stream.synchronize()
-            yield
+        with setup_lock:
+            yield from _drain(list(self._offline.values()))
 
     def _turns(self, stream: torch.cuda.Stream, role: _link.Role) -> _link.Stream:
         marker = self.marker.ctypes.data
@@ -104,6 +100,18 @@ class Suspension:
         """Launches are tried before they are captured, when no watchdog would end a wait."""
         if torch.cuda.is_current_stream_capturing():
             self._driver.enqueue(torch.cuda.current_stream().cuda_stream, *ops)
+
+
+def _drain(streams: list[tuple[torch.cuda.Stream, _link.Stream]]) -> Iterator[None]:
+    """Not an ExitStack, which Ctrl-C can stop between taking a turn and noting it."""
+    if not streams:
+        yield
+        return
+    stream, turns = streams[0]
+    with turns:
+        with suppress(RuntimeError):  # a failed GPU runs nothing
+            stream.synchronize()
+        yield from _drain(streams[1:])
 
 
 def suspension_of(device: torch.device) -> Suspension:
