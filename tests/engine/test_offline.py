@@ -230,6 +230,7 @@ def test_models_come_and_go_beside_both_kinds_of_work(deploy, repeating, device)
 @pytest.mark.parametrize("plan", ["auto", "gpu", "cpu+gpu"])
 def test_offline_work_on_a_failed_gpu_moves_to_the_cpu(deploy, lanes, plan):
     model = deploy(device=BOTH, plan=plan)
+    lanes.ran.clear()  # of calibration
     wanted = model.embed(BULK, priority="offline")
     assert set(lanes.ran) == {"gpu"}
     lanes.broken.add("gpu")

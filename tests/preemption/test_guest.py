@@ -291,7 +291,8 @@ def test_a_wheels_cupti_is_found(start, server, built, tmp_path, prefix):
     guest = start(injected=False, cupti=[], prefix=prefix, PYTHONPATH=path)
     if not prefix:
         guest("enter()")
-    assert guest("launch(), loaded_cuptis()") == (GATED, [str(wheel / "libcupti.so.13")])
+    assert guest("launch()") == GATED
+    assert str(wheel / "libcupti.so.13") in guest("loaded_cuptis()")  # a real one may be too
 
 
 def test_cupti_is_looked_for_in_the_programs_python_and_the_toolkit(tmp_path, monkeypatch):
