@@ -38,7 +38,17 @@ GROUPS = {
     "prefilter": PREFILTER_SUITES,
     "preemption": PREEMPTION_SUITES,
 }
-MECHANISMS = ("gate", "forced", "switch", "queue", "priority", "reserve", "process", "slicing")
+MECHANISMS = (
+    "gate",
+    "forced",
+    "accented",
+    "switch",
+    "queue",
+    "priority",
+    "reserve",
+    "process",
+    "slicing",
+)
 GUESTS = ("eager", "compiled")
 GAP_SECONDS = 0.010
 

@@ -8,6 +8,7 @@ from math import ceil
 import numpy as np
 
 from benchmarks.pipeline.rig import Rig, spread
+from benchmarks.preemption.rounds import Job
 from benchmarks.prose import Prose
 from benchmarks.results import COSINE_FLOORS, Figure, verify
 from benchmarks.workloads import QUERY_LENGTH, mixed_lengths
@@ -25,28 +26,29 @@ class Bulk:
     def __init__(self, rig: Rig, count: int) -> None:
         self._rig = rig
         self._texts = Prose(rig.checkpoint.tokenizer(), "bulk").write(mixed_lengths(count, 0))
+        self._accented = [text.replace("e", "é") for text in self._texts]
         self._expected: Floats | None = None
         self._accuracy = Figure()
         self._pace = 0.0  # texts a second, at best
 
-    def warm(self, model: Model, priority: str) -> None:
+    def warm(self, model: Model, job: Job) -> None:
         """The first time, this also takes the vectors that every later call is held to."""
-        model.embed(self._texts[: ceil(len(self._texts) * _SHORTEST_CALL)], priority=priority)
+        model.embed(self._of(job)[: ceil(len(self._texts) * _SHORTEST_CALL)], priority=job.priority)
         if self._expected is None:
-            self._expected = self._embed(model, priority, self._texts)
+            self._expected = self._embed(model, job.priority, self._texts)
             sample = {self._texts[i]: self._expected[i] for i in spread(len(self._texts))}
             self._rig.check_texts(self._accuracy, sample)
 
     def feed(
-        self, model: Model, priority: str, until: float, job: int = 0, jobs: int = 1
+        self, model: Model, job: Job, until: float, index: int = 0, jobs: int = 1
     ) -> list[Answer]:
         """Each of `jobs` has its own texts. The last call is cut, to end soon after `until`."""
         most, answers = len(self._texts) // jobs, []
-        first = job * most
+        first, every = index * most, self._of(job)
         while (left := until - time.monotonic()) > 0:
             count = ceil(min(max(_SPARE * left * self._pace / jobs, most * _SHORTEST_CALL), most))
-            texts = self._texts if count == len(self._texts) else self._texts[first : first + count]
-            answers.append((first, self._embed(model, priority, texts)))
+            texts = every if count == len(every) else every[first : first + count]
+            answers.append((first, self._embed(model, job.priority, texts)))
         return answers
 
     def check(self, answers: list[Answer]) -> Figure:
@@ -58,6 +60,9 @@ class Bulk:
                 problem = "wrong vectors: the bulk job's differ from those of an undisturbed run"
             figure.problem = figure.problem or problem
         return figure
+
+    def _of(self, job: Job) -> list[str]:
+        return self._accented if job.accented else self._texts
 
     def _embed(self, model: Model, priority: str, texts: list[str]) -> Floats:
         start = time.monotonic()

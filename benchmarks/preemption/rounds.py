@@ -28,6 +28,7 @@ class Job(NamedTuple):
     host: str  # the name of its worker
     model: Served | None = None
     priority: str = "offline"
+    accented: bool = False  # its texts give the same ids, but only through `tokenizers`
 
 
 @dataclass

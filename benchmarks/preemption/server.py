@@ -52,13 +52,13 @@ class Server:
         self._models: dict[Served, Model] = {}
 
     def load(self, queried: Sequence[Served], jobs: Sequence[Job]) -> None:
-        for job in jobs:
-            self._bulk.warm(self._model(job.model), job.priority)
         for served in queried:
             model, texts = self._model(served), islice(self._queries, _WARMING_QUERIES)
             for text in texts:
                 model.embed([text])
             _ = self._rigs[served.size].exact
+        for job in jobs:
+            self._bulk.warm(self._model(job.model), job)
         gc.collect()
 
     def query_seconds(self, served: Served) -> float:
@@ -72,7 +72,7 @@ class Server:
     def work(self, job: Job, until: float) -> Worked:
         with metering() as finished:
             began = time.monotonic()
-            answers = self._bulk.feed(self._models[job.model], job.priority, until)
+            answers = self._bulk.feed(self._models[job.model], job, until)
         return Worked(began, finished, self._bulk.check(answers))
 
     def ask(
@@ -85,7 +85,7 @@ class Server:
         def feed() -> None:
             if job is not None:
                 until = time.monotonic() + schedule[-1] + _OVERRUN
-                answers.extend(self._bulk.feed(self._models[job.model], job.priority, until))
+                answers.extend(self._bulk.feed(self._models[job.model], job, until))
 
         with _floor(floor), counting_routes(model, routes), metering() as finished:
             began = time.monotonic()
@@ -111,7 +111,7 @@ class Server:
         model = self._models[job.model]
         with tracing() as spans:
             start = time.monotonic()
-            answers = self._bulk.feed(model, job.priority, start + seconds)
+            answers = self._bulk.feed(model, job, start + seconds)
             wall = time.monotonic() - start
         figure = self._bulk.check(answers)
         figure.cost, figure.unit = busy_seconds(spans, f"{model.device} offline") / wall, Unit.SHARE
@@ -126,8 +126,8 @@ class Server:
         until, usual = time.monotonic() + SETTLING + seconds, sys.getswitchinterval()
         with ThreadPoolExecutor(len(jobs)) as pool:
             feeds = [
-                pool.submit(self._bulk.feed, self._models[model], priority, until, index, len(jobs))
-                for index, (_, model, priority) in enumerate(jobs)
+                pool.submit(self._bulk.feed, self._models[job.model], job, until, index, len(jobs))
+                for index, job in enumerate(jobs)
             ]
             time.sleep(SETTLING)
             samples = switching.sample(page, is_waiting, until)

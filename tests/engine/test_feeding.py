@@ -82,10 +82,10 @@ def test_pitfall_an_input_above_the_batch_budget_is_answered(load):
 def test_the_tokenizer_stays_one_slice_ahead(load, batches, monkeypatch):
     packed, leads, pack_texts = [], [], Packer.pack_texts
 
-    def record(packer, texts, *options):
+    def record(packer, texts, **options):
         packed.append(len(texts))
         leads.append(sum(packed) - sum(batch.sequence_count for batch in batches))
-        return pack_texts(packer, texts, *options)
+        return pack_texts(packer, texts, **options)
 
     monkeypatch.setattr(Packer, "pack_texts", record)
     load().embed(TEXTS)

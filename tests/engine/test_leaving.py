@@ -125,7 +125,7 @@ def test_a_full_queue_refuses_calls_until_it_drains(
         until_queued(model, 3)
         with monkeypatch.context() as patch:
             if texts is BULK:  # it is refused before the cost of tokenizing it
-                patch.delattr(Packer, "pack_texts")
+                patch.setattr(Packer, "pack_texts", lambda *_, **__: pytest.fail("it was read"))
             with pytest.raises(OverloadError, match=r"15 tokens are waiting.*max_queue"):
                 embed(model, texts)
     assert all(len(call.result(PATIENCE)) == 1 for call in admitted)

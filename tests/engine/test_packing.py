@@ -69,7 +69,7 @@ def test_a_cut_at_every_place_in_a_token(tiny, family, tail):
 
 def assert_pairs_match(folder, query, documents):
     packer, oracle = pair_of_tokenizers(folder)
-    packed = packer.pack_pairs(packer.query_ids(query), documents)
+    packed = packer.pack_pairs(documents, packer.query_ids(query))
     queries = [query] * len(documents)
     # Asked to cut a pair in one call, tokenizers 0.23.2 can mistake which text is the longer.
     sides = oracle([query, *documents], add_special_tokens=False).encodings
@@ -98,7 +98,7 @@ def test_pitfall_a_pair_is_cut_on_the_right_side_at_every_length(tiny, family):
 def test_pitfall_the_tail_survives_truncation(tiny, family):
     packer, oracle = pair_of_tokenizers(tiny(family))
     long = ["dog " * 600]
-    for packed in (packer.pack_texts(long), packer.pack_pairs(packer.query_ids("cat"), long)):
+    for packed in (packer.pack_texts(long), packer.pack_pairs(long, packer.query_ids("cat"))):
         assert packed.batch.token_count == MAX_LENGTH
         assert packed.batch.tokens[0, -1] == oracle.sep_token_id
 

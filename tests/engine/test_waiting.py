@@ -132,11 +132,11 @@ def test_the_loop_stays_live_while_a_lane_is_slow(
 def test_the_loop_stays_live_while_a_large_call_is_tokenized(deploy, monkeypatch, timeout):
     model, reached, released, pack_texts = deploy(), Event(), Event(), Packer.pack_texts
 
-    def pack_slowly(packer, texts, *options):
+    def pack_slowly(packer, texts, **options):
         if len(texts) > 1:
             reached.set()
             assert released.wait(PATIENCE)
-        return pack_texts(packer, texts, *options)
+        return pack_texts(packer, texts, **options)
 
     async def watch():
         task = asyncio.create_task(model.aembed(BULK, timeout=timeout))

@@ -3,6 +3,7 @@
 import time
 from asyncio import CancelledError
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from typing import Self, TypeVar
 
 from crosslane.engine import courtesy, waiting
@@ -87,6 +88,15 @@ class Call:
         except TimeoutError:
             pass
         raise self._late()
+
+    def result_of(self, future: Future[T]) -> T:
+        """Wait for it, inside `aside`."""
+        try:
+            return future.result(
+                self.deadline - time.monotonic() if self.deadline < NEVER else None
+            )
+        finally:
+            future.cancel()
 
     def _rows(self, request: Request) -> Floats:
         if request.settled and request.error is None:

@@ -1,15 +1,28 @@
 """Splits long texts into overlapping spans that each fit the model."""
 
+import numpy as np
+from numpy.typing import NDArray
 from tokenizers import Encoding
 
 from crosslane.engine.packing import Packer
 from crosslane.errors import InputError, TextError
+from crosslane.program import Batch
 
 # A text is tokenized whole to be split, which takes a few hundred bytes for each character.
 MAX_CHARACTERS = 2_000_000
 DEFAULT_OVERLAP = 32
 
 Span = tuple[int, int]
+
+
+def pack_chunks(
+    packer: Packer, texts: list[str], prompt: str, overlap: int, pool_from: int
+) -> tuple[Batch, NDArray[np.int64]]:
+    """A sequence for each chunk, and a row for each of its text's index, its start and its end."""
+    split = Chunker(packer, prompt, overlap).split(texts)
+    places = [(index, *span) for index, chunks in enumerate(split) for span, _ in chunks]
+    rows = [row for chunks in split for _, row in chunks]
+    return packer.pack_ids(rows, pool_from), np.array(places, np.int64)
 
 
 class Chunker:

@@ -52,6 +52,9 @@ class Engine:
                 self._stations[key] = station
             return self._stations[key]
 
+    def has_had_online_work(self) -> bool:
+        return any(s.hosts and s.last_ended > 0 for s in list(self._stations.values()))
+
     def submit(self, request: Request, may_run: bool) -> None:
         """With `may_run`, a request that can start at once runs on this thread."""
         with self._lock:

@@ -1,6 +1,6 @@
 """The Model that users hold. Each call is written as its async form; `blocking` makes the other."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import lru_cache, partial
 from threading import Lock
 from typing import Self
@@ -12,15 +12,17 @@ from crosslane.checkpoints import Modules
 from crosslane.engine import arguments
 from crosslane.engine.arguments import LongText, Priority
 from crosslane.engine.calls import Call
-from crosslane.engine.chunking import DEFAULT_OVERLAP, MAX_CHARACTERS, Chunker
+from crosslane.engine.chunking import DEFAULT_OVERLAP, MAX_CHARACTERS, Chunker, pack_chunks
 from crosslane.engine.deployment import Deployment
 from crosslane.engine.feeding import BRIEF, feed, is_query
+from crosslane.engine.offloading import Pack, pack_slice
 from crosslane.engine.packing import Packed, Packer
 from crosslane.engine.results import Chunks, Ranking, Status, Usage
 from crosslane.engine.scores import best, fused, sigmoid, softmax
 from crosslane.engine.tokenizing import CHARACTERS_PER_TOKEN
 from crosslane.engine.waiting import aside, blocking
 from crosslane.errors import CrosslaneError, InputError, NumericalError, TextError
+from crosslane.helpers import Shared
 from crosslane.preemption.guest import is_guest
 from crosslane.program import Batch, Floats
 from crosslane.program._rows import deliver
@@ -42,7 +44,8 @@ class Model:
         self._name = deployment.name
         self._deployment = deployment
         self._signature = signature
-        self._packer = packer = Packer(signature.tokenization, signature.position_pad)
+        self._shared = Shared(Packer, signature.tokenization, signature.position_pad)
+        self._packer = packer = self._shared.local
         self._normalize = modules.normalize
         self._width = min(signature.width, modules.max_dimensions or signature.width)
         self._prompts = {
@@ -107,7 +110,7 @@ class Model:
         return await self._answer(
             self._call(priority, timeout),
             arguments.text_list(texts),
-            lambda part: self._packer.pack_texts(part, prefix, pool_from),
+            partial(Packer.pack_texts, prompt=prefix, pool_from=pool_from),
             len(prefix),
             width,
             normalize,
@@ -132,33 +135,33 @@ class Model:
         width, normalize = self._vector_options(dimensions, normalize)
         prefix, pool_from = self._prompt(prompt, prefix)
         overlap = arguments.whole_number("overlap", overlap, 0, self.max_length)
-        chunker = Chunker(self._packer, prefix, overlap)
+        Chunker(self._packer, prefix, overlap)  # which checks the overlap
         texts = arguments.text_list(texts)
         arguments.check_usage(usage)
-        places: list[tuple[int, int, int]] = []
+        split = partial(pack_chunks, prompt=prefix, overlap=overlap, pool_from=pool_from)
+        places = [np.empty((0, 3), np.int64)]
 
         def pack(part: list[str], first: int) -> Batch:
-            rows: list[list[int]] = []
-            for index, chunks in enumerate(chunker.split(part), first):
-                places.extend((index, *span) for span, _ in chunks)
-                rows.extend(row for _, row in chunks)
-            return self._packer.pack_ids(rows, pool_from)
+            batch, found = pack_slice(call, self._shared, split, part)
+            found[:, 0] += first
+            places.append(found)
+            return batch
 
         parts = [np.empty((0, width), np.float32)]
 
         def receive(rows: Floats) -> None:
             vectors = np.empty((len(rows), width), np.float32)
             if (bad := deliver(rows, vectors, 0, normalize)) is not None:
-                raise self._not_finite(places[sum(map(len, parts)) + bad][0])
+                raise self._not_finite(int(np.concatenate(places)[sum(map(len, parts)) + bad, 0]))
             parts.append(vectors)
 
         def assemble() -> Chunks:
-            index, start, end = np.array(places, np.int64).reshape(-1, 3).T.copy()
+            index, start, end = np.concatenate(places).T.copy()
             return Chunks(np.concatenate(parts), index, start, end)
 
         with self._call(priority, timeout) as call:
             tokens = await feed(call, texts, pack, receive, len(prefix), MAX_CHARACTERS)
-            chunks = await call.aside(assemble) if len(places) > BRIEF else assemble()
+            chunks = await call.aside(assemble) if sum(map(len, places)) > BRIEF else assemble()
         _add_usage(usage, tokens, 0)
         return chunks
 
@@ -192,10 +195,8 @@ class Model:
         documents = arguments.text_list(documents, "documents")
 
         tokenize = partial(self._packer.query_ids, self._prompts[None][0] + query)
-        pack = partial(
-            self._packer.pack_pairs,
-            await call.aside(tokenize) if len(query) > BRIEF else tokenize(),
-        )
+        ids = await call.aside(tokenize) if len(query) > BRIEF else tokenize()
+        pack = partial(Packer.pack_pairs, query=ids)
 
         async def score(texts: list[str]) -> Floats:
             rows = await self._answer(call, texts, pack, len(query), 1, False, long_text, usage)
@@ -263,7 +264,7 @@ class Model:
         logits = await self._answer(
             call,
             arguments.text_list(texts),
-            lambda part: self._packer.pack_texts(part, prefix),
+            partial(Packer.pack_texts, prompt=prefix),
             len(prefix),
             len(labels),
             False,
@@ -312,7 +313,7 @@ class Model:
         self,
         call: Call,
         texts: list[str],
-        pack: Callable[[list[str]], Packed],
+        pack: Pack[Packed],
         extra: int,
         width: int,
         normalize: bool,
@@ -327,7 +328,7 @@ class Model:
             counts = await self._fill(out, call, texts, pack, extra, normalize, refuse)
             _add_usage(usage, *counts)
             return out
-        batch, cut = pack(texts)
+        batch, cut = pack(self._packer, texts)
         if cut and refuse:
             raise self._too_long(cut[0])
         if (bad := deliver(await call.ask(batch), out, 0, normalize)) is not None:
@@ -340,7 +341,7 @@ class Model:
         out: Floats,
         call: Call,
         texts: list[str],
-        pack: Callable[[list[str]], Packed],
+        pack: Pack[Packed],
         extra: int,
         normalize: bool,
         refuse: bool,
@@ -350,7 +351,7 @@ class Model:
 
         def pack_and_count(part: list[str], _first: int) -> Batch:
             nonlocal truncated
-            batch, cut = pack(part)
+            batch, cut = pack_slice(call, self._shared, pack, part)
             if cut and refuse:
                 raise self._too_long(cut[0])
             truncated += len(cut)
@@ -374,7 +375,7 @@ class Model:
 
         async def vectors(texts: list[str], prompt: str) -> Floats:
             prefix, pool_from = self._prompts[prompt]
-            pack = partial(self._packer.pack_texts, prompt=prefix, pool_from=pool_from)
+            pack = partial(Packer.pack_texts, prompt=prefix, pool_from=pool_from)
             shape = len(prefix), self._width
             return await self._answer(call, texts, pack, *shape, True, "truncate", None)
 
@@ -418,6 +419,7 @@ class Model:
                 raise InputError("both prompt and prefix were given; leave one out")
             if not isinstance(prefix, str):
                 raise InputError(f"prefix must be a string, not {type(prefix).__name__}")
+            prefix = str.__str__(prefix)  # a helper process may not know a subclass
             end = self._prefix_end(prefix)
             return prefix, 0 if self._pools_prompt else end
         try:

@@ -33,6 +33,10 @@ class Packer:
             shape = template.before, template.after, self.room, self._first_position
             self._native = NativePacker(wordpiece, *shape, MAX_READ)
 
+    def is_native(self, texts: list[str]) -> bool:
+        """Whether `pack_texts` would get through them with next to no help from `tokenizers`."""
+        return self._native is not None and all(map(str.isascii, texts))
+
     def pack_texts(self, texts: list[str], prompt: str = "", pool_from: int = 0) -> Packed:
         """The whole path from one or more texts to their batch."""
         if prompt:
@@ -50,7 +54,7 @@ class Packer:
             del rows[index][room:]
         return Packed(self.pack_ids(rows, pool_from), truncated)
 
-    def pack_pairs(self, query: list[int], documents: list[str]) -> Packed:
+    def pack_pairs(self, documents: list[str], query: list[int]) -> Packed:
         """One sequence for each document, with the query before it."""
         template = self._template
         room = self.room - len(template.between)

@@ -1,0 +1,44 @@
+"""Where a slice of a call's texts is tokenized: here, or in a helper process.
+
+`tokenizers` holds the GIL for milliseconds at a time, and a query would queue for its threads. So
+an offline call leaves that work to a helper, once this process has queries to protect.
+"""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
+from crosslane.engine.calls import Call
+from crosslane.engine.dispatch import ENGINE, log
+from crosslane.engine.packing import Packer
+from crosslane.helpers import HelperError, Helpers, Shared
+
+T = TypeVar("T")
+Pack = Callable[[Packer, list[str]], T]  # it must be picklable
+
+_LEAST = 8192  # characters, which are worth the round trip
+_RETRY = 60.0  # seconds, after a helper has failed
+
+_helpers = Helpers(2, yielding=True)
+_retry_at = 0.0
+
+
+def pack_slice(call: Call, packer: Shared[Packer], pack: Pack[T], texts: list[str]) -> T:
+    global _retry_at
+    if call.deployment.is_offline and _needs_helper(packer.local, pack, texts):
+        plain = list(map(str.__str__, texts))  # a helper may not know a subclass
+        future: Future[T] = _helpers.submit(packer, pack, plain)
+        try:
+            return call.result_of(future)
+        except HelperError as error:
+            _retry_at = time.monotonic() + _RETRY
+            log.warning("offline work will hold up queries for a minute, since %s", error)
+    return pack(packer.local, texts)
+
+
+def _needs_helper(packer: Packer, pack: Pack[T], texts: list[str]) -> bool:
+    if not ENGINE.has_had_online_work() or time.monotonic() < _retry_at:
+        return False
+    is_native = getattr(pack, "func", None) is Packer.pack_texts and packer.is_native(texts)
+    return not is_native and sum(map(len, texts)) >= _LEAST

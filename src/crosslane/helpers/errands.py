@@ -1,0 +1,34 @@
+"""A helper's own side: it does one errand after another, until its parent is gone."""
+
+import gc
+import pickle
+import traceback
+from contextlib import suppress
+from socket import socket
+from typing import Any
+
+from crosslane.helpers import wire
+
+
+def serve(descriptor: int) -> None:
+    shared: dict[int, object] = {}
+    with socket(fileno=descriptor) as link, suppress(EOFError, ConnectionError):
+        while True:
+            wire.send(link, _reply(shared, *wire.receive(link)))
+
+
+def _reply(
+    shared: dict[int, object], stale: list[int], key: int, recipe: bytes | None, *errand: Any
+) -> list[bytes | memoryview]:
+    for old in stale:
+        del shared[old]
+    if recipe is not None:
+        make, parts = pickle.loads(recipe)
+        shared[key] = make(*parts)
+        gc.freeze()
+    work, *arguments = errand
+    try:
+        return wire.pack((work(shared[key], *arguments), None))
+    except Exception as error:
+        error.add_note("In a helper process:\n" + "".join(traceback.format_tb(error.__traceback__)))
+        return wire.pack((None, error))
