@@ -9,10 +9,11 @@ OfflineLane::OfflineLane(std::shared_ptr<const Forward> forward, std::shared_ptr
     : forward_(std::move(forward)),
       pool_(std::move(pool)),
       gate_(std::move(gate)),
-      stop_{reinterpret_cast<const uint32_t*>(&gate_->page.word),
-            [](void* gate) { static_cast<Gate*>(gate)->pass(); }, gate_.get()},
+      stops_(pool_->size(),
+             {reinterpret_cast<const uint32_t*>(&gate_->page.word),
+              [](void* gate) { OfflinePool::pass(*static_cast<Gate*>(gate)); }, gate_.get()}),
       seats_(forward_->make_seats(pool_->size(), working_)) {
-  for (Seat& seat : seats_) seat.stop = &stop_;
+  for (size_t i = 0; i < seats_.size(); ++i) seats_[i].stop = &stops_[i];
 }
 
 Worked OfflineLane::run(const Batch& batch, float* out) {

@@ -28,7 +28,7 @@ class OfflineLane {
   const std::shared_ptr<const Forward> forward_;
   const std::shared_ptr<OfflinePool> pool_;
   const std::shared_ptr<Gate> gate_;
-  const Stop stop_;
+  const std::vector<Stop> stops_;
   Memory working_;
   std::vector<Seat> seats_;
 };

@@ -56,6 +56,11 @@ struct Queue {
   std::atomic<bool> closed = false;
 };
 
+struct Whereabouts {
+  CpuSet asleep, awake;
+};
+thread_local const Whereabouts* whereabouts = nullptr;
+
 }  // namespace
 
 // The threads are not joined. On a busy machine they may get no core for a second, and whoever
@@ -66,8 +71,10 @@ struct OfflinePool::Crew {
     queue->ready.post(threads);
   }
 
-  void start_thread(const std::vector<int>& cpus) {
-    std::thread thread([queue = queue, seat = threads, cpus] {
+  void start_thread(const std::vector<int>& cpus, bool has_own_cpu) {
+    const Whereabouts where{CpuSet(has_own_cpu ? std::vector{cpus[threads]} : cpus), CpuSet(cpus)};
+    std::thread thread([queue = queue, seat = threads, cpus, where] {
+      whereabouts = &where;
       settle_thread(cpus);
       queue->serve(seat);
     });
@@ -85,13 +92,19 @@ OfflinePool::OfflinePool(int size, std::vector<int> cpus) : size_(size), cpus_(s
 
 OfflinePool::~OfflinePool() = default;
 
+void OfflinePool::pass(Gate& gate) {
+  whereabouts->asleep.enter();
+  gate.pass();
+  whereabouts->awake.enter();
+}
+
 void OfflinePool::run(int items, const Work& work) {
   Crew& crew = crew_.get();
   Queue& queue = *crew.queue;
   Job job{work, items};
 
   std::unique_lock lock(queue.mutex);
-  while (crew.threads < size_) crew.start_thread(cpus_);
+  while (crew.threads < size_) crew.start_thread(cpus_, int(cpus_.size()) == size_);
   queue.jobs.push_back(&job);
   lock.unlock();
 

@@ -5,6 +5,7 @@
 #include <functional>
 #include <vector>
 
+#include "../gate/gate.hpp"
 #include "threads.hpp"
 
 namespace crosslane {
@@ -22,6 +23,11 @@ class OfflinePool {
   // Sleep until the threads have done `items` items, which must be at least one. They are taken in
   // order, after those of earlier callers.
   void run(int items, const Work& work);
+
+  // For `work` to call. If there is a thread for each CPU, it sleeps pinned to its own. Otherwise
+  // they would wake while a query's threads still spin, and pile up on the few other CPUs. A
+  // thread that stayed pinned could be starved there by one busy program, and hold up its batch.
+  static void pass(Gate& gate);
 
  private:
   struct Crew;

@@ -99,10 +99,11 @@ struct Group {
 };
 
 // The gate, as offline work's kernels see it.
-struct Stop {
+struct alignas(2 * kLine) Stop {
   const uint32_t* word;
   void (*pass)(void* gate);  // sleeps until the word is zero
   void* gate;
+  mutable uint64_t yielded_at = 0;  // in ticks. So each thread has its own Stop.
 };
 
 // One thread's share of a step.

@@ -1,14 +1,28 @@
 // What the online and offline pools have in common.
 #pragma once
 
+#include <sched.h>
+
 #include <atomic>
 #include <memory>
 #include <vector>
 
 namespace crosslane {
 
+// Those of some CPUs that the process may use, when this is made.
+class CpuSet {
+ public:
+  explicit CpuSet(const std::vector<int>& cpus);
+
+  // Keeps the calling thread within them. If there are none, or it is refused, it stays as it is.
+  void enter() const { sched_setaffinity(0, sizeof set_, &set_); }
+
+ private:
+  cpu_set_t set_;
+};
+
 // A pool's thread calls this first. It leaves the process's signals to other threads, and keeps
-// this one within `cpus`, if that names any.
+// this one within `cpus`.
 void settle_thread(const std::vector<int>& cpus);
 
 int fork_count();

@@ -186,6 +186,22 @@ def test_idle_class_threads_start_on_first_use_and_end_with_the_last_lane():
         time.sleep(0.01)
 
 
+def test_each_thread_waits_at_the_gate_on_its_own_cpu_and_is_free_again_after():
+    before, pair = thread_ids(), tuple(sorted(os.sched_getaffinity(0))[:2])
+    _, offline, gate = open_lanes(threads=len(pair), cpus=pair)
+    offline.run(BATCH)
+    workers = [n for n in thread_ids() - before if os.sched_getscheduler(n) == os.SCHED_IDLE]
+
+    def places():
+        return sorted(sorted(os.sched_getaffinity(worker)) for worker in workers)
+
+    with repeating(lambda: offline.run(BATCH)):
+        for _ in until(lambda: places() == [[cpu] for cpu in pair]):
+            gate.page.raise_(time.monotonic())
+            time.sleep(LEASE / 10)
+    assert places() == [[*pair]] * len(pair)
+
+
 def test_threads_stay_within_the_back_ends_cpus():
     before, cpu = thread_ids(), max(os.sched_getaffinity(0))
     _, offline, _ = open_lanes(threads=1, cpus=(cpu,))

@@ -87,6 +87,9 @@ class Helpers:
     `yielding` ones are in Linux's idle class, so that any other thread takes their core at once.
     """
 
+    _errands: SimpleQueue[_Errand | None]
+    _threads: int
+
     def __init__(self, size: int, yielding: bool) -> None:
         self.size, self._yielding = size, yielding
         self._begin()
@@ -111,9 +114,8 @@ class Helpers:
             self._threads = 0
 
     def _begin(self) -> None:
-        self._lock, self._unfinished = Lock(), 0
-        self._threads: int = 0
-        self._errands: SimpleQueue[_Errand | None] = SimpleQueue()
+        self._lock, self._errands = Lock(), SimpleQueue()
+        self._threads = self._unfinished = 0
 
     def _attend(self) -> None:
         """A thread for each helper, so that a caller can leave without waiting for either."""
