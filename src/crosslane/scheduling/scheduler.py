@@ -99,6 +99,8 @@ class Scheduler:
         free_since = station.last_ended if len(station.running) == 1 else timing.started
         held_up = stage.cost.observe(run.tokens, run.sequences, timing, free_since)
         station.contention.observe(held_up)
+        station.busy += max(timing.ended - max(timing.started, station.last_ended), 0.0)
+        run.computed += timing.ended - timing.started
         station.last_ended = max(station.last_ended, timing.ended)
         self._vacate(run, now)
         if run.step + 1 < len(plan.stages):
@@ -297,6 +299,8 @@ class Scheduler:
             request, count = piece.request, piece.batch.sequence_count
             if not request.settled:
                 request.answer(piece.first, rows[at : at + count])
+                request.plan = run.plan
+                request.computed += run.computed
                 if request.unanswered <= 0:
                     self.settled.append(request)
                     request.settled = True

@@ -34,6 +34,7 @@ class Station:
     probes: dict["Plan", float] = field(default_factory=dict)  # and when each is due
     contention: Contention = field(default_factory=Contention)
     last_ended: float = -NEVER
+    busy: float = 0.0  # the seconds that its runs have taken, suspensions included
 
     def deferral(self) -> float:
         return self.turn_left() if self.would_suspend() else 0.0
@@ -78,11 +79,13 @@ class Request:
     __slots__ = (
         "batch",
         "company",
+        "computed",
         "deadline",
         "error",
         "fallbacks",
         "on_settled",
         "pieces",
+        "plan",
         "plans",
         "rows",
         "settled",
@@ -102,6 +105,8 @@ class Request:
         self.pieces: list[Piece] = []
         self.company: Sequence[Piece] = ()  # that its caller is running
         self.unanswered = batch.sequence_count
+        self.plan: Plan | None = None  # that ran its last piece
+        self.computed = 0.0  # the seconds of the runs that it was in
         self.settled = False
         self.rows: Floats | None = None
         self.error: BaseException | None = None
@@ -176,6 +181,7 @@ class Run:
     sequences: int
     step: int = 0
     due: float = 0.0  # when its stage should end
+    computed: float = 0.0  # seconds, in its stages so far
     host: Request | None = None  # whose caller runs it, in place of one of the engine's threads
     carried: Any = None  # the engine's, from one stage to the next
 
