@@ -13,6 +13,7 @@ from benchmarks.processes import Launcher
 from benchmarks.races import Race, Track
 from benchmarks.report import Report
 from benchmarks.results import Figure, Key, Target
+from benchmarks.serving.series import Series as ServingSeries
 
 
 class Benchmark:
@@ -54,7 +55,7 @@ class Benchmark:
                 self._scaling()
             elif suite in suites.STARTUP_SUITES:
                 self._startup(suite)
-        for kind in (Series, PreemptionSeries):
+        for kind in (Series, PreemptionSeries, ServingSeries):
             series = kind(self._options, self._launcher, self._report, self._has_gpu)
             series.run(chosen, self._checkpoints)
         figures = self._report.figures.values()

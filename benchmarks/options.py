@@ -2,11 +2,12 @@
 
 import argparse
 import os
+import shlex
 from pathlib import Path
 
 from benchmarks.contestants import Contestant
 from benchmarks.models import RERANKER_SHAPES, SHAPES
-from benchmarks.suites import GROUPS, GUESTS, MECHANISMS, SUITES
+from benchmarks.suites import DEFAULT_SUITES, GROUPS, GUESTS, MECHANISMS, SUITES
 
 
 class Options(argparse.Namespace):
@@ -23,6 +24,8 @@ class Options(argparse.Namespace):
     hog_sleeps: bool
     mechanisms: list[str]
     guests: list[str]
+    server_flags: list[str]
+    clients: int | None
     rerankers: list[str]
     candidates: int
     questions: int
@@ -45,7 +48,8 @@ def parse(arguments: list[str] | None = None) -> Options:
         "if a figure could not be measured or was wrong; a missed target leaves it 0.",
     )
     add = parser.add_argument
-    add("suites", nargs="*", metavar="SUITE", help=f"{', '.join([*SUITES, *GROUPS])}; default: all")
+    names = ", ".join([*SUITES, *GROUPS])
+    add("suites", nargs="*", metavar="SUITE", help=f"{names}; default: all but serving-soak")
     add("--models", type=_names, default=list(SHAPES), help="small, base or small,base")
     add("--only", type=_names, default=[], help="such as crosslane, or crosslane-int8,openvino")
     add("--seconds", type=_positive, default=1.0, help="of timing for each figure (1)")
@@ -59,7 +63,7 @@ def parse(arguments: list[str] | None = None) -> Options:
         "--accelerator",
         choices=["cuda", "reference"],
         default="cuda",
-        help="of the pipeline and preemption suites; reference is a dry run with no GPU",
+        help="of the pipeline, preemption and serving suites; reference is a dry run with no GPU",
     )
     add("--hog-sleeps", action="store_true", help="the GPU's other user does not spin on a CPU")
     add(
@@ -69,6 +73,14 @@ def parse(arguments: list[str] | None = None) -> Options:
         help=f"the rows of preemption-gpu ({','.join(MECHANISMS)})",
     )
     add("--guests", type=_names, default=list(GUESTS), help="of preemption-guest (eager,compiled)")
+    add(
+        "--server-flags",
+        type=shlex.split,
+        default=[],
+        metavar="FLAGS",
+        help="for the serving suites' servers, such as '--max-queue 262144'",
+    )
+    add("--clients", type=_count, help="that send bulk requests (24 of 50 tokens, 8 of 512)")
     add("--rerankers", type=_names, default=["base", "large"], help="to prefilter (base,large)")
     add(
         "--candidates",
@@ -89,7 +101,8 @@ def parse(arguments: list[str] | None = None) -> Options:
     add("--logs", type=_path, metavar="DIR", help="for contestants' output (logs in the cache)")
 
     options = parser.parse_args(arguments, Options())
-    asked = {suite for name in options.suites or SUITES for suite in GROUPS.get(name, [name])}
+    named = options.suites or DEFAULT_SUITES
+    asked = {suite for name in named for suite in GROUPS.get(name, [name])}
     if unknown := asked - {*SUITES}:
         parser.error(f"there is no suite {min(unknown)}; use {', '.join([*SUITES, *GROUPS])}")
     for kind, given, known in (

@@ -25,10 +25,13 @@ PIPELINE_SUITES = (
 )
 PREFILTER_SUITES = ("prefilter-speed", "prefilter-quality")
 PREEMPTION_SUITES = ("preemption-gpu", "preemption-amx", "preemption-guest", "preemption-cpu")
+SERVING_SUITES = ("serving-overhead", "serving-tail", "serving-bulk", "serving-soak")
 SUITES = (
     *(*CPU_SUITES, *GPU_SUITES, "scaling", *STARTUP_SUITES),
-    *(*PIPELINE_SUITES, *PREFILTER_SUITES, *PREEMPTION_SUITES),
+    *(*PIPELINE_SUITES, *PREFILTER_SUITES, *PREEMPTION_SUITES, *SERVING_SUITES),
 )
+# The soak takes ten minutes and more, so it runs only when it or its group is named.
+DEFAULT_SUITES = tuple(suite for suite in SUITES if suite != "serving-soak")
 SMALL_ONLY = ("gpu-text", "scaling", *STARTUP_SUITES, *PREFILTER_SUITES)
 GROUPS = {
     "cpu": CPU_SUITES,
@@ -37,6 +40,7 @@ GROUPS = {
     "pipeline": (*PIPELINE_SUITES, "prefilter-speed"),
     "prefilter": PREFILTER_SUITES,
     "preemption": PREEMPTION_SUITES,
+    "serving": SERVING_SUITES,
 }
 MECHANISMS = (
     "gate",
