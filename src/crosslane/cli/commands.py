@@ -14,7 +14,7 @@ from crosslane.cli.offline import run as run_offline
 from crosslane.cli.outputs import print_out
 from crosslane.cli.plan import run as run_plan
 from crosslane.cli.plan.sizes import parse_sizes
-from crosslane.cli.serve import serve
+from crosslane.cli.serve import EPILOG, ServeCommand, serve
 from crosslane.engine import DEFAULT_OVERLAP
 from crosslane.errors import InputError
 from crosslane.jobs.reading import ReadOptions
@@ -150,7 +150,7 @@ def classify(
     job.run("Classified", task, loader, job.choose_input(input_, texts, reading), output, trace)
 
 
-app.command()(serve)
+app.command(cls=ServeCommand, epilog=EPILOG)(serve)
 
 
 @app.command()

@@ -1,67 +1,105 @@
 """`crosslane serve`: from flags and variables to the server's settings."""
 
-from typing import Annotated
+import os
+from typing import Any
 
-from typer import Argument, Option
+import typer
+from typer.core import TyperCommand, TyperOption
 
 from crosslane.cli import options as o
-from crosslane.cli.serve.values import size
+from crosslane.cli.serve import options as s
+from crosslane.cli.serve import values
+from crosslane.cli.serve.sources import choose_sources, point_hub
+from crosslane.cli.serve.tei import Translation, translate
 from crosslane.engine import configure
-from crosslane.server.settings import Limits, Settings, Source
+from crosslane.engine.arguments import byte_count, fraction
+from crosslane.server.settings import Limits, Settings
+
+EPILOG = (
+    "The common flags of text-embeddings-inference, such as --model-id and --dtype, work too, and "
+    "so do its variables. docs/serving.md lists them."
+)
+
+
+class ServeCommand(TyperCommand):
+    """The parser sees only our own flags, so the aliases stay out of the help."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        options = (each for each in self.params if isinstance(each, TyperOption))
+        valued = {flag for each in options if not each.is_flag for flag in each.opts}
+        ctx.obj = translate(args, os.environ, valued)
+        return super().parse_args(ctx, ctx.obj.arguments)
 
 
 def serve(
-    models: Annotated[list[str], Argument(metavar="MODEL...")],
-    name: Annotated[list[str] | None, Option()] = None,
-    host: str = Settings.host,
-    port: Annotated[int, Option("--port", "-p")] = Settings.port,
-    api_key: Annotated[str | None, Option(envvar="CROSSLANE_API_KEY")] = None,
-    cors_allow_origin: Annotated[list[str] | None, Option()] = None,
-    max_body: str = str(Limits.body),
-    max_inputs: int = Limits.inputs,
-    max_requests: int = Limits.requests,
-    max_queue: int = Limits.queue,
-    offline_above: str = str(Limits.offline_above),
-    auto_truncate: bool = True,
-    helpers: int | None = None,
-    drain: float = Settings.drain,
-    log_requests: bool = True,
+    context: typer.Context,
+    models: s.Models = None,
+    names: s.Names = None,
+    host: s.Host = Settings.host,
+    port: s.Port = str(Settings.port),
+    api_key: s.ApiKey = None,
+    cors_allow_origin: s.CorsAllowOrigin = None,
+    max_body: s.MaxBody = f"{Limits.body / 2**20:g}MiB",
+    max_inputs: s.MaxInputs = str(Limits.inputs),
+    max_requests: s.MaxRequests = str(Limits.requests),
+    max_queue: s.MaxQueue = str(Limits.queue),
+    offline_above: s.OfflineAbove = f"{Limits.offline_above / 2**10:g}KiB",
+    auto_truncate: s.AutoTruncate = True,
+    helpers: s.Helpers = None,
+    drain: s.Drain = f"{Settings.drain:g}",
+    log_requests: s.LogRequests = True,
     device: o.Device = "auto",
     precision: o.Precision = "auto",
     threads: o.Threads = None,
     plan: o.Plan = "auto",
     revision: o.Revision = None,
-    pooling: str | None = None,
-    default_prompt: str | None = None,
-    default_prompt_name: str | None = None,
+    pooling: s.Pooling = None,
+    default_prompt: s.DefaultPrompt = None,
+    default_prompt_name: s.DefaultPromptName = None,
     gpu_memory: o.GpuMemory = None,
-    offline_floor: float = 0.1,
-    reserve: float | None = None,
+    offline_floor: s.OfflineFloor = None,
+    reserve: s.Reserve = None,
 ) -> None:
     """Serve models over HTTP, to clients of OpenAI, Cohere, Jina and TEI."""
-    sources = tuple(
-        Source(model, called, revision, pooling, default_prompt, default_prompt_name)
-        for model, called in zip(models, name or models, strict=True)
-    )
-    body, above = size("--max-body", max_body), size("--offline-above", offline_above)
+    given: Translation = context.obj
+    origin = given.origin
     settings = Settings(
-        sources,
-        host,
-        port,
-        api_key,
-        tuple(cors_allow_origin or ()),
-        Limits(body, max_inputs, max_requests, max_queue, above),
-        auto_truncate,
-        device,
-        precision,
-        threads,
-        plan,
-        helpers,
-        drain,
-        log_requests,
+        sources=choose_sources(
+            given, models or [], names or [], revision, pooling, default_prompt, default_prompt_name
+        ),
+        host=values.host(origin("--host"), host),
+        port=values.port(origin("--port"), port),
+        api_key=None if api_key is None else values.key(origin("--api-key"), api_key),
+        cors_origins=values.web_origins(origin("--cors-allow-origin"), cors_allow_origin or []),
+        limits=Limits(
+            body=values.size(origin("--max-body"), max_body, least=1),
+            inputs=values.whole(origin("--max-inputs"), max_inputs),
+            requests=values.whole(origin("--max-requests"), max_requests),
+            queue=values.whole("--max-queue", max_queue),
+            offline_above=values.size("--offline-above", offline_above, least=0),
+        ),
+        auto_truncate=auto_truncate,
+        device=device,
+        precision=precision,
+        threads=threads,
+        plan=plan,
+        helpers=None if helpers is None else values.whole("--helpers", helpers, most=256),
+        drain=values.seconds("--drain", drain),
+        log_requests=log_requests,
+        notices=tuple(given.notices),
     )
-    configure(gpu_memory=gpu_memory, offline_floor=offline_floor, reserve=reserve)
+    _configure(gpu_memory, offline_floor, reserve)
+    point_hub(given)
 
-    from crosslane.server import running
+    from crosslane.server.running import serve as run  # too slow for --help
 
-    running.serve(settings)
+    run(settings)
+
+
+def _configure(memory: str | None, floor: float | None, reserve: float | None) -> None:
+    """They are checked here too, so that an error names the flag."""
+    configure(
+        gpu_memory=... if memory is None else byte_count("--gpu-memory", memory),
+        offline_floor=... if floor is None else fraction("--offline-floor", floor, 0.01, 1),
+        reserve=... if reserve is None else fraction("--reserve", reserve, 0.01, 0.5),
+    )

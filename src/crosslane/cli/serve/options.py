@@ -1,0 +1,91 @@
+"""The options of `serve`. Most are text, so that an error can name the alias that was used."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+Models = Annotated[
+    list[str] | None,
+    Argument(metavar="MODEL", help="Names on the Hugging Face Hub, or folders."),
+]
+Names = Annotated[
+    list[str] | None,
+    Option(
+        "--name",
+        metavar="NAME",
+        help="What clients call a model. Give one for each, in order.",
+        show_default="MODEL",
+    ),
+]
+
+Host = Annotated[str, Option(metavar="ADDRESS", help="Where to listen. 0.0.0.0 is everywhere.")]
+Port = Annotated[str, Option("--port", "-p", metavar="N", help="0 takes any that is free.")]
+ApiKey = Annotated[
+    str | None,
+    Option(
+        metavar="KEY",
+        help="Needed by every route but health. CROSSLANE_API_KEY keeps it out of `ps`.",
+    ),
+]
+CorsAllowOrigin = Annotated[
+    list[str] | None,
+    Option(metavar="ORIGIN", help="A site whose pages may call, or *. Repeat it for more."),
+]
+
+MaxBody = Annotated[str, Option(metavar="SIZE", help="The largest request.")]
+MaxInputs = Annotated[str, Option(metavar="N", help="Inputs in one request.")]
+MaxRequests = Annotated[str, Option(metavar="N", help="Requests in progress, at each priority.")]
+MaxQueue = Annotated[
+    str, Option(metavar="TOKENS", help="What may wait, for each model at each priority.")
+]
+OfflineAbove = Annotated[
+    str, Option(metavar="SIZE", help="A larger request is offline, unless it says otherwise.")
+]
+AutoTruncate = Annotated[
+    bool,
+    Option(
+        "--auto-truncate/--no-auto-truncate",
+        help="Cut a text that is beyond the model's limit, or refuse it.",
+    ),
+]
+Helpers = Annotated[
+    str | None,
+    Option(
+        metavar="N",
+        help="Processes that parse and tokenize large offline requests. Online ones get half as "
+        "many.",
+    ),
+]
+Drain = Annotated[
+    str, Option(metavar="SECONDS", help="How long requests get to finish, after SIGTERM.")
+]
+LogRequests = Annotated[
+    bool, Option("--log-requests/--no-log-requests", help="Log a line for each request, or not.")
+]
+
+Pooling = Annotated[
+    str | None,
+    Option(metavar="NAME", help="cls, mean or last-token.", show_default="as the model says"),
+]
+DefaultPrompt = Annotated[
+    str | None, Option(metavar="TEXT", help="Put this before a text that names no prompt.")
+]
+DefaultPromptName = Annotated[
+    str | None, Option(metavar="NAME", help="The same, by the model's name for the prompt.")
+]
+
+OfflineFloor = Annotated[
+    float | None,
+    Option(
+        metavar="SHARE",
+        help="The share of the time that offline work gets under any online load.",
+        show_default="0.1",
+    ),
+]
+Reserve = Annotated[
+    float | None,
+    Option(
+        metavar="SHARE",
+        help="Keep offline work off this share of each GPU, in place of suspending it.",
+    ),
+]
