@@ -10,7 +10,7 @@ from crosslane.server.record import Record
 
 SPAN = 300  # seconds
 _RECENT = 10  # points, over which the headline figures are taken
-_STEPS = 32  # bins to a doubling of latency, so a percentile is within 1.1%
+_STEPS = 16  # bins to a doubling of latency, so a percentile is within 2.2%
 
 Figures = dict[str, float | None]
 

@@ -74,7 +74,7 @@ def capturing(emit: Emit) -> Iterator[None]:
         replace(logging.getLogger(), handlers=[handler])
         for name in _LOGGERS:
             replace(logging.getLogger(name), handlers=[], propagate=True)
-        replace(logging.getLogger("uvicorn.access"), handlers=[], propagate=False)  # it has URLs
+        replace(logging.getLogger("uvicorn.access"), disabled=True)  # its lines have URLs
         replace(warnings, showwarning=on_warning)
         replace(threading, excepthook=on_uncaught)
         replace(sys, unraisablehook=on_uncaught)
