@@ -14,6 +14,9 @@ class Noted:
         self._path = Path(path)
         self._note("made")
 
+    def __reduce__(self):
+        return Noted, (self._path,)
+
     def __del__(self):
         self._note("dropped")
 

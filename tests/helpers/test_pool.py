@@ -17,7 +17,7 @@ from crosslane.helpers import HelperError, Helpers, Shared
 from tests.engine.watching import PATIENCE, until
 from tests.helpers import errands
 
-NOTHING = Shared(dict)
+NOTHING = Shared(None)
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +78,7 @@ def test_a_helper_that_cannot_start_is_an_error(monkeypatch):
 
 
 def test_what_cannot_be_pickled_fails_alone(helpers):
-    shared = Shared(dict)
+    shared = Shared(None)
     with pytest.raises(TypeError, match="pickle"):
         run(helpers, shared, errands.echo, (n for n in ()))
     assert run(helpers, shared, errands.echo, 7) == 7
@@ -104,7 +104,7 @@ def test_the_programs_socket_timeout_does_not_apply():
 
 def test_a_shared_object_is_made_once_and_dropped_with_its_original(helpers, tmp_path):
     notes = tmp_path / "notes"
-    shared = Shared(errands.Noted, notes)
+    shared = Shared(errands.Noted(notes))
     (pid,) = {run(helpers, shared, errands.whoami) for _ in range(3)}
     del shared
     run(helpers, NOTHING, errands.whoami)
@@ -134,7 +134,7 @@ def test_a_helper_does_not_outlive_a_killed_parent():
     program = (
         "import os; from crosslane.helpers import *; from tests.helpers import errands\n"
         "pool = Helpers(1, False); "
-        "print(pool.submit(Shared(dict), errands.whoami).result(), flush=True)\n"
+        "print(pool.submit(Shared(None), errands.whoami).result(), flush=True)\n"
         "errands.die(None)"
     )
     root = Path(__file__).parents[2]

@@ -1,5 +1,5 @@
 """Model definitions. Each turns a checkpoint into a Program, once for every back end."""
 
-from crosslane.architectures.encoder import Signature, build_encoder
+from crosslane.architectures.encoder import Signature, build_encoder, is_classifier
 
-__all__ = ["Signature", "build_encoder"]
+__all__ = ["Signature", "build_encoder", "is_classifier"]

@@ -35,7 +35,9 @@ class Signature:
     tokenization: Tokenization  # its length and token types are within the Program's tables
     # If set, positions count from this id + 1, and a pad token in a text has this position.
     position_pad: int | None
+    vocabulary: int  # how many token ids there are
     width: int  # of a row of the result
+    token_width: int  # of a token's row, before pooling
     labels: tuple[str, ...]  # empty for an embedder
     multi_label: bool
     regression: bool  # the head gives quantities, not the logits of classes
@@ -55,7 +57,7 @@ def build_encoder(checkpoint: Checkpoint) -> tuple[Program, Signature]:
     position_pad = config.get("pad_token_id", 1) if family.positions_follow_pad else None
     if position_pad is not None and position_pad < 0:
         raise config.error(f"pad_token_id is {position_pad}; set it to the pad token's id")
-    labels = () if modules.pooling else _labels(config)
+    labels = _labels(config) if is_classifier(checkpoint) else ()
     tokenization = _fit_tokenization(checkpoint, family, position_pad)
 
     encoder = _Encoder(checkpoint, family, tokenization.max_length)
@@ -66,7 +68,9 @@ def build_encoder(checkpoint: Checkpoint) -> tuple[Program, Signature]:
     signature = Signature(
         tokenization,
         position_pad,
+        config.count("vocab_size"),
         out.width,
+        x.width,
         labels,
         multi_label=problem == "multi_label_classification",
         regression=problem == "regression",
@@ -75,13 +79,16 @@ def build_encoder(checkpoint: Checkpoint) -> tuple[Program, Signature]:
     return encoder.builder.build(), signature
 
 
+def is_classifier(checkpoint: Checkpoint) -> bool:
+    has_head = _has_head(checkpoint.config, "ForSequenceClassification")
+    return has_head and not checkpoint.modules.pooling
+
+
 def _has_head(config: Settings, ending: str) -> bool:
     return any(str(name).endswith(ending) for name in config.get("architectures", list[object]()))
 
 
 def _labels(config: Settings) -> tuple[str, ...]:
-    if not _has_head(config, "ForSequenceClassification"):
-        return ()
     names = config.section("id2label")
     if not names.values:
         return tuple(f"LABEL_{index}" for index in range(config.count("num_labels", 2)))

@@ -20,7 +20,7 @@ T = TypeVar("T")
 class Call:
     """Results come back in the order of the batches. Leaving the context drops what is left."""
 
-    __slots__ = ("_admitted", "_plans", "deadline", "deployment", "pending")
+    __slots__ = ("_admitted", "_plans", "computed", "deadline", "deployment", "pending", "plan")
 
     def __init__(
         self, deployment: Deployment, deadline: float = NEVER, plans: Sequence[Plan] = ()
@@ -28,6 +28,8 @@ class Call:
         self.deployment, self.deadline = deployment, deadline
         self._plans = plans or deployment.plans
         self.pending: list[Request] = []
+        self.plan: Plan | None = None  # that gave the last rows
+        self.computed = 0.0  # the seconds of the runs that gave them all
         self._admitted = False
 
     def __enter__(self) -> Self:
@@ -101,6 +103,7 @@ class Call:
     def _rows(self, request: Request) -> Floats:
         if request.settled and request.error is None:
             assert request.rows is not None
+            self.plan, self.computed = request.plan, self.computed + request.computed
             return request.rows
         if request.error is None or isinstance(request.error, DeadlineError):
             raise self._late()

@@ -5,8 +5,10 @@ from types import EllipsisType
 
 from crosslane.architectures import build_encoder
 from crosslane.backends import open_backends
-from crosslane.checkpoints import open_checkpoint
+from crosslane.checkpoints import Checkpoint, open_checkpoint
 from crosslane.engine import arguments
+from crosslane.engine.deployment import Deployment
+from crosslane.engine.interface import Interface
 from crosslane.engine.model import Model
 from crosslane.engine.planning import deploy
 from crosslane.preemption.gates import set_floor
@@ -80,11 +82,23 @@ def open_model(
 ) -> Model:
     """`keep_all` is for a survey: it calibrates afresh, and keeps the mixed plans that lose."""
     max_queue = arguments.whole_number("max_queue", max_queue, 1, 2**40)
-    backends = open_backends(device, precision, threads, _gpu_memory, _reserve)
+    devices = Devices(device, precision, threads)
     checkpoint = open_checkpoint(name_or_path, revision)
-    program, signature = build_encoder(checkpoint)
-    name, may_skip = os.fspath(name_or_path), device == "auto"
-    deployment = deploy(
-        name, program, backends, plan, max_queue, may_skip=may_skip, keep_all=keep_all
-    )
-    return Model(deployment, signature, checkpoint.modules)
+    return Model(*devices.take(os.fspath(name_or_path), checkpoint, plan, max_queue, keep_all))
+
+
+class Devices:
+    """They are opened first, so that a wrong one is refused before anything is downloaded."""
+
+    def __init__(self, device: str, precision: str, threads: int | None) -> None:
+        self._backends = open_backends(device, precision, threads, _gpu_memory, _reserve)
+        self._may_skip = device == "auto"
+
+    def take(
+        self, name: str, checkpoint: Checkpoint, plan: str, max_queue: int, keep_all: bool = False
+    ) -> tuple[Deployment, Interface]:
+        program, signature = build_encoder(checkpoint)
+        options = {"may_skip": self._may_skip, "keep_all": keep_all}
+        deployment = deploy(name, program, self._backends, plan, max_queue, **options)
+        precision = deployment.backends[0].precision
+        return deployment, Interface(name, precision, signature, checkpoint.modules)

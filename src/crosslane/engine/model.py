@@ -7,21 +7,20 @@ from typing import Self
 
 import numpy as np
 
-from crosslane.architectures import Signature
-from crosslane.checkpoints import Modules
 from crosslane.engine import arguments
 from crosslane.engine.arguments import LongText, Priority
 from crosslane.engine.calls import Call
 from crosslane.engine.chunking import DEFAULT_OVERLAP, MAX_CHARACTERS, Chunker, pack_chunks
 from crosslane.engine.deployment import Deployment
 from crosslane.engine.feeding import BRIEF, feed, is_query
+from crosslane.engine.interface import Interface, Task
 from crosslane.engine.offloading import Pack, pack_slice
 from crosslane.engine.packing import Packed, Packer
 from crosslane.engine.results import Chunks, Ranking, Status, Usage
-from crosslane.engine.scores import best, fused, sigmoid, softmax
+from crosslane.engine.scores import best, fused, sigmoid
 from crosslane.engine.tokenizing import CHARACTERS_PER_TOKEN
 from crosslane.engine.waiting import aside, blocking
-from crosslane.errors import CrosslaneError, InputError, NumericalError, TextError
+from crosslane.errors import CrosslaneError, InputError, TextError
 from crosslane.helpers import Shared
 from crosslane.preemption.guest import is_guest
 from crosslane.program import Batch, Floats
@@ -40,20 +39,10 @@ class Model:
     `priority` "offline" is suspended whenever an online call, to any model, needs its device.
     """
 
-    def __init__(self, deployment: Deployment, signature: Signature, modules: Modules) -> None:
-        self._name = deployment.name
-        self._deployment = deployment
-        self._signature = signature
-        self._shared = Shared(Packer, signature.tokenization, signature.position_pad)
-        self._packer = packer = self._shared.local
-        self._normalize = modules.normalize
-        self._width = min(signature.width, modules.max_dimensions or signature.width)
-        self._prompts = {
-            name: (text, 0 if modules.include_prompt else packer.prompt_end(text))
-            for name, text in _prompts(modules).items()
-        }
-        self._pools_prompt = modules.include_prompt
-        self._prefix_end = lru_cache(maxsize=8)(packer.prefix_end)
+    def __init__(self, deployment: Deployment, interface: Interface) -> None:
+        self._deployment, self._interface, self._packer = deployment, interface, interface.packer
+        self._shared = Shared(self._packer)
+        self._prefix_end = lru_cache(maxsize=8)(self._packer.prefix_end)
         self._closed = False
 
     @property
@@ -73,17 +62,19 @@ class Model:
     @property
     def dimensions(self) -> int | None:
         """The width of an embedding, or None if the model is not an embedder."""
-        return None if self.labels else self._width
+        return None if self.labels else self._interface.width
 
     @property
     def labels(self) -> tuple[str, ...]:
         """The labels of the classification head, if the model has one."""
-        return self._signature.labels
+        return self._interface.labels
 
     @property
     def prompts(self) -> dict[str, str]:
         """The text that each name for `prompt` stands for. It is empty if it adds nothing."""
-        return {name: text for name, (text, _) in self._prompts.items() if name is not None}
+        return {
+            name: text for name, (text, _) in self._interface.prompts.items() if name is not None
+        }
 
     async def aembed(
         self,
@@ -105,7 +96,8 @@ class Model:
         `dimensions` keeps the start of each vector, before any normalizing. `normalize=None`
         does as the checkpoint says.
         """
-        width, normalize = self._vector_options(dimensions, normalize)
+        self._require("embed")
+        width, normalize = self._interface.vector_options(dimensions, normalize)
         prefix, pool_from = self._prompt(prompt, prefix)
         return await self._answer(
             self._call(priority, timeout),
@@ -132,7 +124,8 @@ class Model:
         priority: Priority = "online",
     ) -> Chunks:
         """Embed the whole of each text, as one or more chunks that share `overlap` tokens."""
-        width, normalize = self._vector_options(dimensions, normalize)
+        self._require("embed")
+        width, normalize = self._interface.vector_options(dimensions, normalize)
         prefix, pool_from = self._prompt(prompt, prefix)
         overlap = arguments.whole_number("overlap", overlap, 0, self.max_length)
         Chunker(self._packer, prefix, overlap)  # which checks the overlap
@@ -152,7 +145,9 @@ class Model:
         def receive(rows: Floats) -> None:
             vectors = np.empty((len(rows), width), np.float32)
             if (bad := deliver(rows, vectors, 0, normalize)) is not None:
-                raise self._not_finite(int(np.concatenate(places)[sum(map(len, parts)) + bad, 0]))
+                raise self._interface.not_finite(
+                    int(np.concatenate(places)[sum(map(len, parts)) + bad, 0])
+                )
             parts.append(vectors)
 
         def assemble() -> Chunks:
@@ -185,7 +180,7 @@ class Model:
         `keep` are reranked. The rest get scores below 0 and below all of those, in its order.
         `fusion`, from 0 to 1, is its share in the score of a document that is kept.
         """
-        self._require("rerank", len(self.labels) == 1)
+        self._require("rerank")
         if not isinstance(query, str):
             raise InputError(f"query must be a string, not {type(query).__name__}")
         raw, fusion = arguments.flag("raw", raw), arguments.fraction("fusion", fusion)
@@ -194,7 +189,7 @@ class Model:
         call = self._call(priority, timeout)
         documents = arguments.text_list(documents, "documents")
 
-        tokenize = partial(self._packer.query_ids, self._prompts[None][0] + query)
+        tokenize = partial(self._packer.query_ids, self._interface.prompts[None][0] + query)
         ids = await call.aside(tokenize) if len(query) > BRIEF else tokenize()
         pack = partial(Packer.pack_pairs, query=ids)
 
@@ -258,8 +253,8 @@ class Model:
     ) -> list[dict[str, float]]:
         """Return each text's probability for every label, in the order of `labels`."""
         labels = self.labels
-        self._require("classify", len(labels) == 1 if self._signature.regression else bool(labels))
-        prefix, _ = self._prompts[None]
+        self._require("classify")
+        prefix, _ = self._interface.prompts[None]
         call = self._call(priority, timeout)
         logits = await self._answer(
             call,
@@ -273,8 +268,7 @@ class Model:
         )
 
         def label() -> list[dict[str, float]]:
-            independent = self._signature.multi_label or len(labels) == 1
-            rows = sigmoid(logits) if independent else softmax(logits)
+            rows = self._interface.probabilities(logits)
             return [dict(zip(labels, row, strict=True)) for row in rows.tolist()]
 
         if logits.size <= BRIEF:
@@ -303,7 +297,7 @@ class Model:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<crosslane.Model {self._name} on {self.device} in {self.precision}>"
+        return f"<crosslane.Model {self._interface.name} on {self.device} in {self.precision}>"
 
     def _call(self, priority: object, timeout: object) -> Call:
         offline = arguments.is_offline(priority) or is_guest()
@@ -330,9 +324,9 @@ class Model:
             return out
         batch, cut = pack(self._packer, texts)
         if cut and refuse:
-            raise self._too_long(cut[0])
+            raise self._interface.too_long(cut[0])
         if (bad := deliver(await call.ask(batch), out, 0, normalize)) is not None:
-            raise self._not_finite(bad)
+            raise self._interface.not_finite(bad)
         _add_usage(usage, batch.token_count, len(cut))
         return out
 
@@ -353,14 +347,14 @@ class Model:
             nonlocal truncated
             batch, cut = pack_slice(call, self._shared, pack, part)
             if cut and refuse:
-                raise self._too_long(cut[0])
+                raise self._interface.too_long(cut[0])
             truncated += len(cut)
             return batch
 
         def receive(rows: Floats) -> None:
             nonlocal done
             if (bad := deliver(rows, out, done, normalize)) is not None:
-                raise self._not_finite(bad)
+                raise self._interface.not_finite(bad)
             done += len(rows)
 
         read = self._packer.max_length * CHARACTERS_PER_TOKEN
@@ -374,82 +368,31 @@ class Model:
         call = Call(deployment, reranking.deadline, on_cpu)
 
         async def vectors(texts: list[str], prompt: str) -> Floats:
-            prefix, pool_from = self._prompts[prompt]
+            prefix, pool_from = self._interface.prompts[prompt]
             pack = partial(Packer.pack_texts, prompt=prefix, pool_from=pool_from)
-            shape = len(prefix), self._width
+            shape = len(prefix), self._interface.width
             return await self._answer(call, texts, pack, *shape, True, "truncate", None)
 
         (asked,) = await vectors([query], "query")
         # Not a matrix product: BLAS's threads would go on spinning, on the lane's cores.
         return np.einsum("ij,j->i", await vectors(documents, "document"), asked)  # type: ignore[no-any-return]
 
-    def _require(self, task: str, able: bool) -> None:
+    def _require(self, task: Task) -> None:
         if self._closed:
             raise CrosslaneError("the model is closed; load it again")
-        if able:
-            return
-        if head := self._signature.other_head:
-            kind = f"a model for {head}, which is not supported; use its encoder to embed"
-        elif not self.labels:
-            kind = "an embedding model; use it to embed"
-        elif len(self.labels) == 1:
-            kind = "a cross-encoder with one score; use it to rerank or classify"
-        elif self._signature.regression:
-            raise InputError(
-                f"{self._name} cannot {task}: it is a regression model with {len(self.labels)} "
-                "outputs, which are not probabilities and are not supported; load another model"
-            )
-        else:
-            kind = f"a classifier with {len(self.labels)} labels; use it to classify"
-        raise InputError(f"{self._name} cannot {task}: it is {kind}, or load another model")
-
-    def _vector_options(self, dimensions: int | None, normalize: bool | None) -> tuple[int, bool]:
-        self._require("embed", not self._signature.labels)
-        width = self._width
-        if dimensions is not None:
-            width = arguments.whole_number("dimensions", dimensions, 1, width)
-        return width, self._normalize if normalize is None else arguments.flag(
-            "normalize", normalize
-        )
+        self._interface.require(task)
 
     def _prompt(self, name: str | None, prefix: str | None) -> tuple[str, int]:
         """The prompt's text, and the token that pooling starts at."""
-        if prefix is not None:
-            if name is not None:
-                raise InputError("both prompt and prefix were given; leave one out")
-            if not isinstance(prefix, str):
-                raise InputError(f"prefix must be a string, not {type(prefix).__name__}")
-            prefix = str.__str__(prefix)  # a helper process may not know a subclass
-            end = self._prefix_end(prefix)
-            return prefix, 0 if self._pools_prompt else end
-        try:
-            return self._prompts[name]
-        except (KeyError, TypeError):
-            names = ", ".join(filter(None, self._prompts))
-            raise InputError(
-                f"{self._name} has no prompt named {name!r}; use one of {names}, "
-                "or give the prompt's text as a prefix"
-            ) from None
-
-    def _too_long(self, index: int) -> TextError:
-        return TextError(
-            index,
-            f"has more than the model's {self.max_length} tokens; shorten it, or allow truncation",
-        )
-
-    def _not_finite(self, index: int) -> NumericalError:
-        way_out = "check its weights" if self.precision == "fp32" else "try the precision fp32"
-        return NumericalError(
-            index, f"gets NaN or infinity from {self._name} in {self.precision}; {way_out}"
-        )
-
-
-def _prompts(modules: Modules) -> dict[str | None, str]:
-    """Every name that `prompt` takes. sentence-transformers saves an unset prompt as ""."""
-    saved = modules.prompts
-    document = saved.get("document") or saved.get("passage") or saved.get("corpus") or ""
-    named = {"query": "", **saved, "document": document}
-    return dict([(None, modules.default_prompt), *named.items()])
+        if prefix is None:
+            return self._interface.prompt(name, ", or give the prompt's text as a prefix")
+        if name is not None:
+            raise InputError("both prompt and prefix were given; leave one out")
+        if not isinstance(prefix, str):
+            raise InputError(f"prefix must be a string, not {type(prefix).__name__}")
+        prefix = str.__str__(prefix)  # a helper process may not know a subclass
+        end = self._prefix_end(prefix)
+        return prefix, 0 if self._interface.pools_prompt else end
 
 
 def _check_prefilter(prefilter: object, fusion: float, raw: bool) -> None:
@@ -457,7 +400,7 @@ def _check_prefilter(prefilter: object, fusion: float, raw: bool) -> None:
         if not isinstance(prefilter, Model):
             kind = type(prefilter).__name__
             raise InputError(f"prefilter must be a Model from crosslane.load, not {kind}")
-        prefilter._require("prefilter", not prefilter.labels)
+        prefilter._require("prefilter")
     if fusion and (prefilter is None or raw):
         raise InputError("fusion mixes in a prefilter's score from 0 to 1; give one, and no raw")
 

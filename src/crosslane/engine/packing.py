@@ -1,5 +1,6 @@
 """From texts to a packed Batch: special tokens, truncation, token types and positions."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,8 @@ from crosslane.engine.wordpiece import native_wordpiece
 from crosslane.errors import InputError, TextError
 from crosslane.program import Batch, Ints
 
+Row = tuple[list[int], list[int] | None]  # the ids of a text, and of a second if it is a pair
+
 
 class Packed(NamedTuple):
     batch: Batch
@@ -21,9 +24,10 @@ class Packer:
     """Holds no state that changes, so any number of threads may use it."""
 
     def __init__(self, tokenization: Tokenization, position_pad: int | None) -> None:
+        self._recipe = tokenization, position_pad
         self.reader = Reader(tokenization.tokenizer)
         self.max_length = tokenization.max_length
-        self._template = template = tokenization.template
+        self.template = template = tokenization.template
         self.room = self.max_length - len(template.before) - len(template.after)  # for one text
         self._pad = position_pad
         self._first_position = 0 if position_pad is None else position_pad + 1
@@ -32,6 +36,9 @@ class Packer:
         if wordpiece := native_wordpiece(tokenization.tokenizer):
             shape = template.before, template.after, self.room, self._first_position
             self._native = NativePacker(wordpiece, *shape, MAX_READ)
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return Packer, self._recipe
 
     def is_native(self, texts: list[str]) -> bool:
         """Whether `pack_texts` would get through them with next to no help from `tokenizers`."""
@@ -56,25 +63,40 @@ class Packer:
 
     def pack_pairs(self, documents: list[str], query: list[int]) -> Packed:
         """One sequence for each document, with the query before it."""
-        template = self._template
-        room = self.room - len(template.between)
+        room = self.room - len(self.template.between)
         # Reading past the query's length shows which of the two is the longer.
         rows = self.reader.leading_ids(documents, max(room, len(query)) + 1)
-        truncated = [index for index, row in enumerate(rows) if len(query) + len(row) > room]
-        kept = [_share(room, len(query), len(row)) for row in rows]
-        batch = self.pack_ids(
-            [query[:a] + template.between + row[:b] for row, (a, b) in zip(rows, kept, strict=True)]
-        )
+        return self.pack_rows([(query, row) for row in rows])
+
+    def pack_rows(self, rows: Sequence[Row], keep_end: bool = False, pool_from: int = 0) -> Packed:
+        """From ids of any length. What does not fit is cut from the end, or else from the start."""
+        template, room = self.template, self.room
+        between, before = template.between, len(template.before)
+        kept, truncated, second_starts = [], [], []
+
+        def cut(ids: list[int], count: int) -> list[int]:
+            return ids[len(ids) - count :] if keep_end else ids[:count]
+
+        for index, (first, second) in enumerate(rows):
+            if second is None:
+                a, b = min(len(first), room), 0
+                kept.append(cut(first, a))
+                second_starts.append(self.max_length)
+            else:
+                a, b = _share(room - len(between), len(first), len(second))
+                kept.append(cut(first, a) + between + cut(second, b))
+                second_starts.append(before + a + len(between))
+            if a + b < len(first) + len(second or ()):
+                truncated.append(index)
+        batch = self.pack_ids(kept, pool_from)
         if template.second_type:
-            special = len(template.before) + len(template.between)
-            second = batch.offsets[:-1] + [special + a for a, _ in kept]
-            in_second = np.arange(batch.token_count) >= np.repeat(second, batch.lengths)
-            batch.tokens[1, in_second] = template.second_type
+            starts = np.repeat(batch.offsets[:-1] + second_starts, batch.lengths)
+            batch.tokens[1, np.arange(batch.token_count) >= starts] = template.second_type
         return Packed(batch, truncated)
 
     def pack_ids(self, rows: list[list[int]], pool_from: int = 0) -> Batch:
         """Put the special tokens around rows that are known to fit."""
-        before, after = self._template.before, self._template.after
+        before, after = self.template.before, self.template.after
         if len(rows) == 1:  # a query, where each NumPy call counts
             ids = before + rows[0] + after
             tokens = self._longest[:, : len(ids)].copy()
@@ -96,7 +118,7 @@ class Packer:
 
     def prompt_end(self, prompt: str) -> int:
         """The token that follows a prompt, counted as sentence-transformers counts it."""
-        return len(self._template.before) + len(self.reader.ids([prompt])[0]) if prompt else 0
+        return len(self.template.before) + len(self.reader.ids([prompt])[0]) if prompt else 0
 
     def _whole_ids(self, text: str, name: str) -> list[int]:
         """All the ids of a query or a prefix, which `name` says."""

@@ -54,6 +54,21 @@ class Reader:
                     raise TextError(index, error.reason) from None
         return rows
 
+    def trailing_ids(self, texts: list[str], count: int) -> list[list[int]]:
+        """For each text, all of its ids, or else at least the last `count` of them."""
+        rows: list[list[int]] = [[] for _ in texts]
+        window, unsure = (count + self._margin) * CHARACTERS_PER_TOKEN, list(range(len(texts)))
+        while unsure:
+            window = min(window, MAX_READ)
+            found = self.ids([texts[index][-window:] for index in unsure])
+            for index, row in zip(unsure, found, strict=True):
+                rows[index] = row
+            # The first few tokens after a cut may not be the whole text's.
+            short = (index for index in unsure if len(rows[index]) < count + self._margin)
+            unsure = [index for index in short if window < min(len(texts[index]), MAX_READ)]
+            window *= 4
+        return rows
+
     def _read_on(self, text: str, start: Encoding, count: int, window: int) -> list[int]:
         """`start` is the text's first `window` characters. Read more if that is not enough."""
         while window < len(text) and not self._is_settled(start, count, window):

@@ -23,8 +23,7 @@ def _reply(
     for old in stale:
         del shared[old]
     if recipe is not None:
-        make, parts = pickle.loads(recipe)
-        shared[key] = make(*parts)
+        shared[key] = pickle.loads(recipe)
         gc.freeze()
     work, *arguments = errand
     try:

@@ -1,7 +1,6 @@
 """An object that every helper needs, and that is too large to send with each errand."""
 
 import pickle
-from collections.abc import Callable
 from itertools import count
 from typing import Generic, TypeVar
 
@@ -11,12 +10,7 @@ _keys = count()
 
 
 class Shared(Generic[T]):
-    """`make(*parts)`, here and in each helper that is asked to work on it.
+    """It is pickled now, at load, since doing that to a tokenizer holds the GIL for long."""
 
-    The parts are pickled now, at load, since doing that to a tokenizer holds the GIL for long.
-    """
-
-    def __init__(self, make: Callable[..., T], *parts: object) -> None:
-        self.key = next(_keys)
-        self.local = make(*parts)
-        self.recipe = pickle.dumps((make, parts))
+    def __init__(self, local: T) -> None:
+        self.key, self.local, self.recipe = next(_keys), local, pickle.dumps(local)

@@ -1,6 +1,6 @@
 """Packed batches: the tokens of many sequences end to end, with no padding."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import NamedTuple, Self
 
@@ -84,15 +84,17 @@ class Batch:
         count = self.sequence_count
         if self.token_count <= max_tokens and count <= max_sequences:
             return [self] if count else []
-        parts = []
-        start = 0
+        return list(self.parts(max_tokens, max_sequences))
+
+    def parts(self, max_tokens: int, max_sequences: int) -> Iterator[Self]:
+        """`split`, one at a time."""
+        start, count = 0, self.sequence_count
         while start < count:
             end = int(self.offsets[start]) + max_tokens
             fitting = int(np.searchsorted(self.offsets, end, side="right")) - 1
             stop = max(start + 1, min(fitting, start + max_sequences))
-            parts.append(self.slice(start, stop))
+            yield self.slice(start, stop)
             start = stop
-        return parts
 
 
 class Timing(NamedTuple):
