@@ -1,0 +1,88 @@
+"""Which requests there is room for. Each priority is counted apart from the other.
+
+A request's claim grows as more is known of it: its body as it arrives, then its place at a
+priority, and then its tokens and the rows that will come back.
+"""
+
+from collections import Counter
+
+from crosslane.server.faults import Fault, Refusal
+from crosslane.server.intake import queue_is_full
+from crosslane.server.settings import Limits
+
+_LEAST_MEMORY = 2**30  # bytes
+_ALWAYS_READ = 2**16  # bytes of a body, so that uploads cannot crowd out a query
+
+Queue = tuple[str, bool]  # a model, and whether offline
+
+
+class Admission:
+    def __init__(self, limits: Limits) -> None:
+        self.limits, self.memory = limits, max(_LEAST_MEMORY, 8 * limits.body)
+        self.arriving = 0  # bytes
+        self.requests, self.bytes = [0, 0], [0, 0]  # online, and offline
+        self.tokens: Counter[Queue] = Counter()
+
+    def full_queues(self) -> tuple[Queue, ...]:
+        return tuple([queue for queue, held in self.tokens.items() if held >= self.limits.queue])
+
+
+class Claim:
+    __slots__ = ("_bytes", "_offline", "_queue", "_room", "_tokens")
+
+    def __init__(self, admission: Admission) -> None:
+        self._room, self._bytes, self._tokens = admission, 0, 0
+        self._offline: bool | None = None
+        self._queue: Queue | None = None
+
+    def arrive(self, size: int) -> None:
+        room = self._room
+        self._bytes += size
+        room.arriving += size
+        if self._bytes > _ALWAYS_READ and room.arriving > room.memory:
+            raise Refusal(Fault.FULL, "too many large bodies are arriving; try again later")
+
+    def enter(self, offline: bool) -> None:
+        """Again, if the body turns out to ask for the other priority."""
+        if offline == self._offline:
+            return
+        room, size = self._room, self._bytes
+        if room.requests[offline] >= room.limits.requests or room.bytes[offline] >= room.memory:
+            raise self._busy(offline)
+        self.release()
+        self._offline, self._bytes = offline, size
+        room.requests[offline] += 1
+        room.bytes[offline] += size
+
+    def queue(self, model: str, tokens: int, result_bytes: int) -> None:
+        """A queue with any room takes a request of any size."""
+        room, offline = self._room, self._offline
+        assert offline is not None
+        if room.tokens[model, offline] >= room.limits.queue:
+            raise queue_is_full(model, offline)
+        if room.bytes[offline] - self._bytes >= room.memory:
+            raise self._busy(offline)
+        self._queue, self._tokens = (model, offline), tokens
+        self._bytes += result_bytes
+        room.tokens[self._queue] += tokens
+        room.bytes[offline] += result_bytes
+
+    def advance(self, tokens: int) -> None:
+        if self._queue is not None:
+            self._tokens -= tokens
+            self._room.tokens[self._queue] -= tokens
+
+    def release(self) -> None:
+        room = self._room
+        self.advance(self._tokens)
+        if self._offline is None:
+            room.arriving -= self._bytes
+        else:
+            room.requests[self._offline] -= 1
+            room.bytes[self._offline] -= self._bytes
+        self._offline, self._queue, self._bytes = None, None, 0
+
+    @staticmethod
+    def _busy(offline: bool) -> Refusal:
+        kind = "offline" if offline else "online"
+        return Refusal(Fault.FULL, f"too many {kind} requests are in progress; try again later")

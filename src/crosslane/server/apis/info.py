@@ -1,0 +1,61 @@
+"""What text-embeddings-inference says of itself at /info."""
+
+from typing import Any, TypedDict
+
+from crosslane import __version__
+from crosslane.engine.interface import Interface
+from crosslane.program import Pooling
+from crosslane.server.settings import Settings
+
+_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+_POOLINGS = {Pooling.FIRST: "cls", Pooling.LAST: "last_token"}
+
+
+class Info(TypedDict):
+    model_id: str
+    model_sha: str | None
+    model_dtype: str
+    served_model_name: str
+    model_type: dict[str, Any]
+    max_concurrent_requests: int
+    max_input_length: int
+    max_batch_tokens: int
+    max_batch_requests: None
+    max_client_batch_size: int
+    auto_truncate: bool
+    tokenization_workers: int
+    version: str
+    sha: None
+    docker_label: None
+
+
+def info(model: Interface, settings: Settings, batch_tokens: int, helpers: int) -> Info:
+    source = next(source for source in settings.sources if source.name == model.name)
+    return Info(
+        model_id=source.location,
+        model_sha=source.revision,
+        model_dtype=_DTYPES.get(model.precision, model.precision),
+        served_model_name=model.name,
+        model_type=_kind(model),
+        max_concurrent_requests=settings.limits.requests,
+        max_input_length=model.packer.max_length,
+        max_batch_tokens=batch_tokens,
+        max_batch_requests=None,
+        max_client_batch_size=settings.limits.inputs,
+        auto_truncate=settings.auto_truncate,
+        tokenization_workers=helpers,
+        version=__version__,
+        sha=None,
+        docker_label=None,
+    )
+
+
+def _kind(model: Interface) -> dict[str, Any]:
+    if not model.labels:
+        modes = (_POOLINGS.get(mode, mode.name.lower()) for mode in model.pooling)
+        return {"embedding": {"pooling": "+".join(modes)}}
+    labels = {
+        "id2label": {str(index): label for index, label in enumerate(model.labels)},
+        "label2id": {label: index for index, label in enumerate(model.labels)},
+    }
+    return {"reranker" if model.can("rerank") else "classifier": labels}

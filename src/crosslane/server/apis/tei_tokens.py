@@ -1,0 +1,82 @@
+"""The routes of text-embeddings-inference that need only a tokenizer."""
+
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import TypedDict
+
+from tokenizers import Encoding
+
+from crosslane.errors import InputError
+from crosslane.server.apis.endpoint import Body, Endpoint, dump, parse
+from crosslane.server.intake import Intake, Job, Routed, too_large
+
+MAX_TOKENIZED = 2**20  # characters or ids. The reply has about 60 bytes for each token.
+
+
+class TokenizeRequest(Routed, kw_only=True):
+    inputs: str | list[str]
+    add_special_tokens: bool = True
+    prompt_name: str | None = None
+
+
+class DecodeRequest(Routed, kw_only=True):
+    ids: list[int | list[int]]
+    skip_special_tokens: bool = True
+
+
+class Token(TypedDict):
+    """`start` and `stop` count the bytes of the text in UTF-8, with any prompt before it."""
+
+    id: int
+    text: str
+    special: bool
+    start: int | None
+    stop: int | None
+
+
+def _tokenize(intake: Intake, body: Body) -> Job:
+    request = parse(body, TokenizeRequest)
+    model = intake.open(request, None)
+    texts = [request.inputs] if isinstance(request.inputs, str) else request.inputs
+    prompt, _ = model.prompt(request.prompt_name)
+    intake.count(len(texts), characters := sum(map(len, texts)) + len(prompt) * len(texts))
+    if characters > MAX_TOKENIZED:
+        raise too_large(characters, MAX_TOKENIZED, "characters")
+    texts = [prompt + text for text in texts]
+    template, spell = model.packer.template, model.signature.tokenization.tokenizer.id_to_token
+    before, after = (
+        [Token(id=id_, text=spell(id_) or "", special=True, start=None, stop=None) for id_ in ids]
+        * request.add_special_tokens
+        for ids in (template.before, template.after)
+    )
+    found = zip(texts, model.packer.reader.encodings(texts), strict=True)
+    return intake.answered(dump([[*before, *_tokens(*each), *after] for each in found]))
+
+
+def _tokens(text: str, encoding: Encoding) -> Iterator[Token]:
+    bytes_before = list(accumulate((len(character.encode()) for character in text), initial=0))
+    for id_, (a, b) in zip(encoding.ids, encoding.offsets, strict=True):
+        yield Token(
+            id=id_, text=text[a:b], special=False, start=bytes_before[a], stop=bytes_before[b]
+        )
+
+
+def _decode(intake: Intake, body: Body) -> Job:
+    request = parse(body, DecodeRequest)
+    tokenizer = intake.open(request, None).signature.tokenization.tokenizer
+    bare = [item for item in request.ids if isinstance(item, int)]
+    lists = [item for item in request.ids if isinstance(item, list)]
+    if bare and lists:
+        raise InputError("ids mixes bare token ids with lists; make each a list")
+    intake.count(len(rows := [bare] if bare else lists))
+    if (count := sum(map(len, rows))) > MAX_TOKENIZED:
+        raise too_large(count, MAX_TOKENIZED, "ids")
+    for index, ids in enumerate(rows):
+        intake.check_ids(index, ids)
+    return intake.answered(dump([tokenizer.decode(r, request.skip_special_tokens) for r in rows]))
+
+
+ENDPOINTS = [
+    Endpoint("/tokenize", "Texts to tokens", (TokenizeRequest,), (list[list[Token]],), _tokenize),
+    Endpoint("/decode", "Token ids to texts", (DecodeRequest,), (list[str],), _decode),
+]

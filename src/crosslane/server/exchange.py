@@ -1,0 +1,169 @@
+"""One POST, from its first byte to its last: read, admit, prepare, run, finish, send."""
+
+import asyncio
+import re
+from time import monotonic
+from typing import Any
+
+from starlette.types import Receive, Scope, Send
+
+from crosslane.preemption.guest import is_guest
+from crosslane.server import replies
+from crosslane.server.admission import Claim
+from crosslane.server.apis import Endpoint
+from crosslane.server.faults import Fault, Refusal, as_refusal, dialect_of
+from crosslane.server.front import PREFIXES
+from crosslane.server.intake import Envelope, Job, is_offline_by_default, too_large
+from crosslane.server.record import Record
+from crosslane.server.service import Loaded, Service
+
+_PIECE = 2**18  # bytes of a reply, which the event loop writes in about 0.1 ms
+_ENDS = 2048  # bytes at either end of a body, where the fields beside its inputs are
+_SAYS_ONLINE = re.compile(rb'"priority"\s*:\s*[-0]')
+
+
+class Exchange:
+    def __init__(
+        self, service: Service, endpoint: Endpoint, scope: Scope, receive: Receive
+    ) -> None:
+        self._service, self._endpoint, self._scope, self._receive = (
+            service,
+            endpoint,
+            scope,
+            receive,
+        )
+        self._record = Record(replies.new_id(), endpoint.path, monotonic(), scope[PREFIXES].offline)
+        self._claim = Claim(service.admission)
+        self._task = asyncio.current_task()
+        self._watcher: asyncio.Future[Any] | None = None
+        self._interruption: Refusal | None = None
+        self.waiting_since: float | None = self._record.began
+
+    async def serve(self, send: Send) -> None:
+        service, record = self._service, self._record
+        service.running[record] = self
+        try:
+            status, headers, body = await self._outcome()
+            record.status, record.stage = status, "replying"
+            await self._send(send, replies.start(status, record.id, len(body), headers), body)
+        except asyncio.CancelledError:
+            record.status, record.fault = Fault.LEFT.status, self._why_cancelled().fault.code
+        finally:
+            self._claim.release()
+            del service.running[record]
+            service.account(record)
+
+    def interrupt(self, fault: Fault, message: str) -> None:
+        if self._interruption is None and self._task is not None:
+            self._interruption = Refusal(fault, message)
+            self._task.cancel()
+
+    async def _outcome(self) -> tuple[int, replies.Headers, bytes | memoryview]:
+        record = self._record
+        try:
+            body = await self._answer()
+            record.total = monotonic() - record.began
+            return 200, replies.result_headers(record), body
+        except asyncio.CancelledError:
+            refusal = self._why_cancelled()
+        except Exception as error:
+            if (refusal := as_refusal(error)).fault is Fault.BUG:
+                self._service.log.crash(record.id, error)
+        finally:
+            if (watcher := self._watcher) is not None:
+                self._watcher = None
+                watcher.cancel()
+        record.fault, record.total = refusal.fault.code, monotonic() - record.began
+        try:
+            return replies.refusal_reply(refusal, dialect_of(record.route), record.id)
+        finally:
+            del refusal  # its traceback leads back to this frame, and holds the body
+
+    async def _answer(self) -> bytes | memoryview:
+        record, loaded = self._record, self._service.ready()
+        job = await self._prepare(loaded, await self._read())
+        parts = []
+        if job.batch is not None:
+            record.stage, record.tokens, queued = "running", job.batch.token_count, monotonic()
+            self._claim.queue(job.model, record.tokens, 4 * job.numbers)
+            waiting = self._service.admission.tokens[job.model, job.offline]
+            if job.offline or waiting > loaded.fleet.models[job.model].slice_tokens:
+                self._watch_client()
+            parts = await loaded.fleet.run(job, record, self._advance)
+            record.queueing = max(monotonic() - queued - record.computing, 0.0)
+        record.stage = "replying"
+        return await loaded.clerks.finish(job, parts)
+
+    async def _read(self) -> list[bytes]:
+        record, most, chunks = self._record, self._service.settings.limits.body, []
+        for name, value in self._scope["headers"]:
+            if name == b"content-length" and int(value) > most:
+                raise too_large(int(value), most, "bytes")
+        while True:
+            message = await self._receive()
+            if message["type"] != "http.request":
+                raise Refusal(Fault.LEFT, "the client has left")
+            chunks.append(chunk := message.get("body", b""))
+            record.size += len(chunk)
+            if record.size > most:
+                raise too_large(record.size, most, "bytes or more")
+            self._claim.arrive(len(chunk))
+            if not message.get("more_body"):
+                self.waiting_since = None
+                return chunks
+
+    async def _prepare(self, loaded: Loaded, chunks: list[bytes]) -> Job:
+        record, endpoint, began = self._record, self._endpoint, monotonic()
+        offline_url, model = self._scope[PREFIXES]
+        envelope = Envelope(model, offline_url, record.size, self._service.admission.full_queues())
+        record.stage = "tokenizing"
+        if loaded.clerks.is_brief(chunks, record.size):
+            job = loaded.clerks.prepare_here(endpoint.path, envelope, chunks)
+        else:
+            # A guess, so that a query is not refused, or kept waiting, for a queue that is not its.
+            record.offline = is_offline_by_default(
+                loaded.catalog, offline_url, record.size, endpoint.scores
+            ) and not _says_online(chunks)
+            self._claim.enter(record.offline)
+            self._watch_client()
+            job = await loaded.clerks.prepare(endpoint.path, envelope, chunks, record.offline)
+        record.offline = job.offline = job.offline or is_guest()
+        record.model, record.inputs, record.characters = job.model, job.inputs, job.characters
+        record.truncated, record.tokenizing = job.truncated, monotonic() - began
+        self._claim.enter(job.offline)
+        return job
+
+    async def _send(self, send: Send, start: dict[str, object], body: bytes | memoryview) -> None:
+        self.waiting_since = monotonic()
+        await send(start)
+        for at in range(0, len(body), _PIECE):
+            piece, is_last = bytes(body[at : at + _PIECE]), at + _PIECE >= len(body)
+            await send({"type": "http.response.body", "body": piece, "more_body": not is_last})
+            if not is_last:
+                await asyncio.sleep(0)
+                self.waiting_since = monotonic()
+
+    def _advance(self, tokens: int) -> None:
+        self._record.tokens_done += tokens
+        self._claim.advance(tokens)
+
+    def _watch_client(self) -> None:
+        """With the body read, the next message is that the client has left."""
+        if self._watcher is None:
+            self._watcher = asyncio.ensure_future(self._receive())
+            self._watcher.add_done_callback(self._on_leaving)
+
+    def _on_leaving(self, watcher: asyncio.Future[Any]) -> None:
+        if watcher is self._watcher:
+            self.interrupt(Fault.LEFT, "the client has left")
+
+    def _why_cancelled(self) -> Refusal:
+        assert self._task is not None
+        self._task.uncancel()
+        why, self._interruption = self._interruption, None
+        return why or Refusal(Fault.UNAVAILABLE, "the server is stopping; try again")
+
+
+def _says_online(chunks: list[bytes]) -> bool:
+    head, tail = chunks[0][:_ENDS], b"".join(chunk[-_ENDS:] for chunk in chunks[-3:])
+    return bool(_SAYS_ONLINE.search(head) or _SAYS_ONLINE.search(tail))

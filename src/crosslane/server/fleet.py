@@ -1,0 +1,154 @@
+"""The served models on their devices: loading them, running jobs, and their health."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+
+from crosslane.architectures import build_encoder, is_classifier
+from crosslane.checkpoints import Checkpoint, open_checkpoint
+from crosslane.engine.calls import Call, run_batch
+from crosslane.engine.deployment import Deployment
+from crosslane.engine.interface import Interface
+from crosslane.engine.loading import Devices
+from crosslane.engine.token_lanes import TokenLanes
+from crosslane.engine.waiting import aside
+from crosslane.errors import DeadlineError, DeviceError, InputError
+from crosslane.program import Batch, Floats, Pooling
+from crosslane.scheduling.work import NEVER
+from crosslane.server.intake import Job
+from crosslane.server.record import Record
+from crosslane.server.settings import Settings, Source
+
+_POOLINGS = {"cls": Pooling.FIRST, "mean": Pooling.MEAN, "last-token": Pooling.LAST}
+_SLICES = 16  # of a full batch. A large online request runs one at a time.
+_TURNS = 2  # slices in flight, of all requests: one to compute while the other comes or goes
+_AT_ONCE = 2  # offline batches that are submitted in one turn of the event loop
+_PROBE = Batch.of([[0]])
+_PROBE_EVERY, _PROBE_PATIENCE = 1.0, 5.0  # seconds
+
+
+@dataclass(frozen=True)
+class Hosted:
+    deployment: Deployment
+    interface: Interface
+    token_lanes: TokenLanes
+    slice_tokens: int
+
+
+class Fleet:
+    def __init__(self, settings: Settings) -> None:
+        self.models = {source.name: _load(source, settings) for source in settings.sources}
+        self._turns = asyncio.Semaphore(_TURNS)
+        self._probing = asyncio.Lock()
+        self._probed_at = -NEVER
+        self._silent: str | None = None
+
+    async def run(self, job: Job, record: Record, advance: Callable[[int], None]) -> list[Floats]:
+        """The rows of each part of its batch. `advance` is told of the tokens as they are done."""
+        hosted, batch = self.models[job.model], job.batch
+        assert batch is not None
+        call = Call(hosted.deployment.at(job.offline))
+        limits = hosted.slice_tokens, call.deployment.max_sequences
+        parts = []
+        if job.by_token:
+            for part in batch.parts(*limits):
+                parts.append(await self._by_token(hosted, part, job.offline, record))
+                advance(part.token_count)
+            return parts
+        if job.offline:
+            parts = await _run_offline(call, batch, advance)
+        elif batch.token_count <= limits[0] and batch.sequence_count <= limits[1]:
+            parts = [await call.ask(batch)]
+            advance(batch.token_count)
+        else:
+            for part in batch.parts(*limits):
+                async with self._turns:
+                    parts.append(await call.ask(part))
+                advance(part.token_count)
+        assert call.plan is not None
+        record.lane, record.computing = call.plan.name.removesuffix(" offline"), call.computed
+        return parts
+
+    async def problem(self) -> str | None:
+        """Why a device is out of use. One that has had no work is asked for some."""
+        async with self._probing:
+            if time.monotonic() > self._probed_at + _PROBE_EVERY:
+                self._silent = await self._probe()
+                self._probed_at = time.monotonic()
+        deployments = (m.deployment.at(o) for m in self.models.values() for o in (False, True))
+        faults = (plan.fault for each in deployments for plan in each.every_plan)
+        return next(filter(None, faults), self._silent)
+
+    async def _by_token(self, hosted: Hosted, part: Batch, offline: bool, record: Record) -> Floats:
+        work, began = partial(hosted.token_lanes.run, part, offline), time.monotonic()
+        if offline:
+            rows = await aside(NEVER, work, offline)
+        else:
+            async with self._turns:
+                rows = await aside(NEVER, work, offline)
+        record.lane = hosted.deployment.backends[0].device
+        record.computing += time.monotonic() - began
+        return rows
+
+    async def _probe(self) -> str | None:
+        for hosted in self.models.values():
+            for plan in hosted.deployment.plans:
+                now = time.monotonic()
+                if plan.name != "cpu" and not plan.fault and now > plan.last_ended + _PROBE_EVERY:
+                    try:
+                        await Call(hosted.deployment, now + _PROBE_PATIENCE, [plan]).ask(_PROBE)
+                    except DeadlineError:
+                        return f"{plan.name} has not answered for {_PROBE_PATIENCE:.0f} seconds"
+                    except DeviceError:  # the plan now has the fault
+                        pass
+        return None
+
+
+async def _run_offline(call: Call, batch: Batch, advance: Callable[[int], None]) -> list[Floats]:
+    cuts = batch.parts(call.deployment.max_tokens, call.deployment.max_sequences)
+    parts = []
+    with call:
+        while some := list(islice(cuts, _AT_ONCE)):
+            call.submit(some, is_all=False)
+            await asyncio.sleep(0)
+        while call.pending:
+            tokens = call.pending[0].batch.token_count
+            parts.append(await call.collect())
+            advance(tokens)
+    return parts
+
+
+def _load(source: Source, settings: Settings) -> Hosted:
+    devices = Devices(settings.device, settings.precision, settings.threads)
+    checkpoint = _open(source)
+    # Admission counts the waiting tokens itself, with those that the engine has yet to be given.
+    deployment, interface = devices.take(source.name, checkpoint, settings.plan, 2**40)
+    query = interface.packer.pack_texts(["Warming up."]).batch
+    for offline in (True, False):
+        run_batch(deployment.at(offline), query)
+    tokens = max(deployment.max_tokens // _SLICES, 1)
+    lanes = TokenLanes(deployment.backends[0], lambda: build_encoder(checkpoint)[0], tokens)
+    return Hosted(deployment, interface, lanes, tokens)
+
+
+def _open(source: Source) -> Checkpoint:
+    checkpoint = open_checkpoint(source.location, source.revision)
+    modules = checkpoint.modules
+    if source.pooling:
+        if is_classifier(checkpoint):
+            raise InputError(f"{source.name} is a classifier, so leave --pooling out")
+        modules.pooling = (_POOLINGS[source.pooling],)
+    if source.prompt_name is not None:
+        if source.prompt_name not in modules.prompts:
+            names = ", ".join(modules.prompts) or "none"
+            raise InputError(
+                f"{source.name} has no prompt named {source.prompt_name!r} (it has {names}); "
+                "give the text with --default-prompt"
+            )
+        modules.default_prompt = modules.prompts[source.prompt_name]
+    elif source.prompt is not None:
+        modules.default_prompt = source.prompt
+    return checkpoint

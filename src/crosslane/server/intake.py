@@ -1,0 +1,246 @@
+"""From a parsed request to a job: its model, its priority, and its packed tokens.
+
+Nothing here, or in `apis`, touches a device. So it can run on the event loop or in a helper.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+from msgspec import Struct
+
+from crosslane.engine.interface import Interface, Task
+from crosslane.engine.packing import Packed, Row
+from crosslane.errors import InputError, TextError
+from crosslane.program import Batch, Floats
+from crosslane.program._rows import deliver
+from crosslane.server.catalog import Catalog
+from crosslane.server.faults import Fault, Refusal
+
+MAX_TOKENS = 2**22  # in one request
+MAX_NUMBERS = 2**25  # in one reply
+SCORING_ALLOWANCE = 32  # a rerank is offline by default only at this many times the size
+
+Inputs = str | list[str | int | list[int]]  # a text, its ids, or a list of either
+Render = Callable[[Floats], bytes]  # it must be picklable
+
+
+class Routed(Struct, kw_only=True):
+    model: str | None = None
+    priority: int | None = None
+    service_tier: str | None = None
+
+
+class Truncating(Routed, kw_only=True):
+    truncate: bool | None = None
+    truncation_direction: Literal["right", "left", "Right", "Left"] | None = None
+
+    @property
+    def keeps_end(self) -> bool:
+        return self.truncation_direction in ("left", "Left")
+
+
+class Envelope(NamedTuple):
+    """What is known of a request before it is parsed."""
+
+    model: str | None  # that its URL names
+    offline_url: bool
+    size: int
+    full: tuple[tuple[str, bool], ...]  # the queues with no room, by model and whether offline
+
+
+@dataclass(slots=True)
+class Ending:
+    """From a lane's rows to the reply."""
+
+    model: str
+    width: int
+    normalize: bool
+    render: Render
+
+    def __call__(self, catalog: Catalog, parts: Sequence[Floats]) -> bytes:
+        rows, at = np.empty((sum(map(len, parts)), self.width), np.float32), 0
+        for part in parts:
+            if (bad := deliver(part, rows, at, self.normalize)) is not None:
+                raise catalog.models[self.model].not_finite(bad)
+            at += len(part)
+        return self.render(rows)
+
+
+@dataclass(slots=True)
+class Job:
+    model: str
+    offline: bool
+    inputs: int
+    characters: int
+    truncated: int
+    batch: Batch | None  # none, if the reply needs no device
+    by_token: bool  # it wants a row for each token, not for each sequence
+    numbers: int  # that the device will give back
+    finish: Callable[[Catalog, Sequence[Floats]], bytes | memoryview]
+
+
+def is_offline_by_default(catalog: Catalog, offline_url: bool, size: int, scores: bool) -> bool:
+    return offline_url or size > catalog.limits.offline_above * (SCORING_ALLOWANCE if scores else 1)
+
+
+def queue_is_full(model: str, offline: bool) -> Refusal:
+    kind = "offline" if offline else "online"
+    return Refusal(Fault.FULL, f"the {kind} queue of {model} is full; try again later")
+
+
+class Intake:
+    """Call `open`, then one of the methods that pack, and then `job`."""
+
+    model: Interface
+
+    def __init__(self, catalog: Catalog, envelope: Envelope) -> None:
+        self.catalog, self.envelope = catalog, envelope
+        self._offline = False
+        self._inputs = self._characters = self._truncated = 0
+
+    def open(self, request: Routed, task: Task | None, scores: bool = False) -> Interface:
+        named, offline_url, size, full = self.envelope
+        self.model = model = self.catalog.choose(named or request.model, task)
+        if request.priority is not None:
+            self._offline = request.priority > 0
+        else:
+            by_default = is_offline_by_default(self.catalog, offline_url, size, scores)
+            self._offline = by_default or request.service_tier == "flex"
+        if task is not None and (model.name, self._offline) in full:
+            raise queue_is_full(model.name, self._offline)
+        return model
+
+    def count(self, inputs: int, characters: int = 0) -> None:
+        self._inputs, self._characters = inputs, characters
+        if not inputs:
+            raise Refusal(Fault.EMPTY, "the list of inputs is empty; send at least one")
+        if inputs > (most := self.catalog.limits.inputs):
+            raise too_large(inputs, most, "inputs")
+
+    def texts(self, inputs: Inputs, options: Truncating, prompt_name: str | None = None) -> Batch:
+        items, packer = _as_items(inputs), self.model.packer
+        texts = [item for item in items if isinstance(item, str)]
+        self.count(len(items), sum(map(len, texts)))
+        if not all(items):
+            raise _empty(next(index for index, item in enumerate(items) if not item))
+        prompt, pool_from = self.model.prompt(prompt_name)
+        if len(texts) == len(items) and not options.keeps_end:
+            return self._checked(packer.pack_texts(texts, prompt, pool_from), options)
+        spelled = [prompt + item if isinstance(item, str) else prompt for item in items]
+        rows: list[Row] = []
+        for index, ids in enumerate(self._read(spelled, options)):
+            if not isinstance(item := items[index], str):
+                ids = ids + self._own_ids(index, item)
+            rows.append((ids, None))
+        return self._checked(packer.pack_rows(rows, options.keeps_end, pool_from), options)
+
+    def pairs(self, pairs: Sequence[Sequence[str]], options: Truncating) -> Batch:
+        """Each is one text or two."""
+        self.count(len(pairs), sum(len(text) for pair in pairs for text in pair))
+        for index, pair in enumerate(pairs):
+            if not any(pair):
+                raise _empty(index)
+        prompt, _ = self.model.prompt(None)
+        firsts = self._read([prompt + pair[0] for pair in pairs], options)
+        seconds = self._read([pair[1] if len(pair) > 1 else "" for pair in pairs], options)
+        both = zip(pairs, firsts, seconds, strict=True)
+        rows = [(first, second if len(pair) > 1 else None) for pair, first, second in both]
+        return self._checked(self.model.packer.pack_rows(rows, options.keeps_end), options)
+
+    def against(
+        self, query: str, documents: list[str], options: Truncating, each: int | None = None
+    ) -> Batch:
+        """The query with each document, which is first cut to `each` tokens."""
+        self.count(len(documents), len(query) * len(documents) + sum(map(len, documents)))
+        if not query and "" in documents:
+            raise _empty(documents.index(""))
+        packer = self.model.packer
+        ids = packer.query_ids(self.model.prompt(None)[0] + query)
+        if (least := len(documents) * min(len(ids), packer.room // 2)) > MAX_TOKENS:
+            raise too_large(least, MAX_TOKENS, "tokens")
+        rows = [(ids, row[:each]) for row in self._read(documents, options, len(ids))]
+        return self._checked(packer.pack_rows(rows, options.keeps_end), options)
+
+    def job(
+        self,
+        batch: Batch,
+        render: Render,
+        width: int,
+        normalize: bool = False,
+        by_token: bool = False,
+    ) -> Job:
+        numbers = width * (batch.token_count if by_token else batch.sequence_count)
+        if numbers > MAX_NUMBERS:
+            raise too_large(numbers, MAX_NUMBERS, "numbers in its reply")
+        name, counts = self.model.name, (self._inputs, self._characters, self._truncated)
+        ending = Ending(name, width, normalize, render)
+        return Job(name, self._offline, *counts, batch, by_token, numbers, ending)
+
+    def answered(self, reply: bytes) -> Job:
+        counts = self._inputs, self._characters, 0
+        return Job(self.model.name, self._offline, *counts, None, False, 0, Answer(reply))
+
+    def check_ids(self, index: int, ids: list[int]) -> None:
+        size = self.model.signature.vocabulary
+        if ids and not 0 <= min(ids) <= max(ids) < size:
+            raise TextError(
+                index,
+                f"has a token id outside the model's 0 to {size - 1}; send text, or ids from "
+                "this model's tokenizer",
+            )
+
+    def _own_ids(self, index: int, ids: list[int]) -> list[int]:
+        """Without the special tokens around them, if they came with those."""
+        self.check_ids(index, ids)
+        before, after = self.model.packer.template.before, self.model.packer.template.after
+        if ids[: len(before)] == before:
+            ids = ids[len(before) :]
+        return ids[: -len(after)] if after and ids[-len(after) :] == after else ids
+
+    def _read(self, texts: list[str], options: Truncating, past: int = 0) -> list[list[int]]:
+        """Enough of each text to tell that it is too long, or longer than `past` tokens."""
+        reader, count = self.model.packer.reader, max(self.model.packer.room, past) + 1
+        return (reader.trailing_ids if options.keeps_end else reader.leading_ids)(texts, count)
+
+    def _checked(self, packed: Packed, options: Truncating) -> Batch:
+        batch, cut = packed
+        if cut and not (
+            self.catalog.auto_truncate if options.truncate is None else options.truncate
+        ):
+            raise self.model.too_long(cut[0])
+        if batch.token_count > MAX_TOKENS:
+            raise too_large(batch.token_count, MAX_TOKENS, "tokens")
+        self._truncated = len(cut)
+        return batch
+
+
+@dataclass(slots=True)
+class Answer:
+    """A reply that is ready as soon as its request is parsed."""
+
+    reply: bytes | memoryview
+
+    def __call__(self, _catalog: Catalog, _parts: Sequence[Floats]) -> bytes | memoryview:
+        return self.reply
+
+
+def too_large(count: int, most: int, what: str) -> Refusal:
+    return Refusal(
+        Fault.SIZE, f"this request has {count:,} {what}, and the limit is {most:,}; split it"
+    )
+
+
+def _as_items(inputs: Inputs) -> Sequence[str | list[int]]:
+    if isinstance(inputs, str):
+        return [inputs]
+    if not (ids := [item for item in inputs if isinstance(item, int)]):
+        return inputs  # type: ignore[return-value]
+    if len(ids) < len(inputs):
+        raise InputError("the inputs mix bare token ids with texts or lists; make each a list")
+    return [ids]
+
+
+def _empty(index: int) -> Refusal:
+    return Refusal(Fault.EMPTY, f"input {index} is empty; leave it out")

@@ -1,0 +1,76 @@
+"""What a server's requests share."""
+
+import time
+from dataclasses import dataclass
+from typing import Protocol
+
+from crosslane.backends.cpu import topology
+from crosslane.server.admission import Admission
+from crosslane.server.catalog import Catalog
+from crosslane.server.clerks import Clerks
+from crosslane.server.faults import Fault, Refusal
+from crosslane.server.fleet import Fleet
+from crosslane.server.monitoring.logs import Log
+from crosslane.server.monitoring.monitor import Monitor
+from crosslane.server.record import Record
+from crosslane.server.settings import Settings
+
+PATIENCE = 60.0  # seconds, for a client to send its body, or to take a piece of its reply
+
+
+class Interruptible(Protocol):
+    waiting_since: float | None  # on its client
+
+    def interrupt(self, fault: Fault, message: str) -> None: ...
+
+
+@dataclass(frozen=True)
+class Loaded:
+    fleet: Fleet
+    catalog: Catalog
+    clerks: Clerks
+
+
+class Service:
+    def __init__(self, settings: Settings, log: Log) -> None:
+        self.settings, self.log, self.began = settings, log, int(time.time())
+        self.helpers = settings.helpers or min(max(topology.default_threads() // 4, 1), 4)
+        self.admission = Admission(settings.limits)
+        self.running: dict[Record, Interruptible] = {}
+        self.monitor = Monitor(self.running)
+        self.loaded: Loaded | None = None
+
+    def load(self) -> Loaded:
+        """It takes seconds, so it is not for the event loop."""
+        settings, fleet = self.settings, Fleet(self.settings)
+        interfaces = {name: hosted.interface for name, hosted in fleet.models.items()}
+        catalog = Catalog(interfaces, settings.limits, settings.auto_truncate)
+        clerks = Clerks(catalog, self.helpers)
+        clerks.start()
+        return Loaded(fleet, catalog, clerks)
+
+    def open(self, loaded: Loaded) -> None:
+        self.monitor.watch({name: each.deployment for name, each in loaded.fleet.models.items()})
+        self.loaded = loaded
+
+    def ready(self) -> Loaded:
+        if self.loaded is None:
+            raise Refusal(Fault.UNAVAILABLE, "the models are loading; try again soon")
+        return self.loaded
+
+    def account(self, record: Record) -> None:
+        """After its reply has gone, so as not to delay that."""
+        self.monitor.finished(record)
+        if self.settings.log_requests:
+            self.log.request(record)
+
+    def tick(self) -> None:
+        """Once a second. It stands in for a timer on each request, which would slow a query."""
+        self.monitor.tick(now := time.monotonic())
+        for each in self.running.values():
+            if each.waiting_since is not None and now > each.waiting_since + PATIENCE:
+                each.interrupt(Fault.SLOW, f"the body did not arrive in {PATIENCE:.0f} seconds")
+
+    def interrupt_all(self) -> None:
+        for each in self.running.values():
+            each.interrupt(Fault.UNAVAILABLE, "the server is stopping; try again")
