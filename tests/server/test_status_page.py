@@ -53,7 +53,7 @@ def loaded(server):
             server.http.post(path, json={"inputs": inputs}, headers=headers).raise_for_status()
 
     with ThreadPoolExecutor() as pool:
-        clients = [pool.submit(send, "/embed", "a query", 0.02)]
+        clients = [pool.submit(send, "/embed", "a query", 0.005)]
         texts = [f"{i} " + "a long text " * 20 for i in range(300)]
         clients += [pool.submit(send, "/offline/embed", texts, 0) for _ in range(3)]
         try:
@@ -79,7 +79,7 @@ def test_it_shows_a_server_under_load_and_then_its_absence(page, folders):
                     expect(headline).to_have_text(re.compile(r"^[\d.]+ m?s$"))
                 area = page.locator(f"#lanes path.{priority}")
                 assert area.evaluate("path => path.getBBox().height") > 0
-            expect(page.locator("#lanes h2")).to_have_text("Load on cpu")
+            expect(page.locator("#lanes h2")).to_have_text("cpu load")
             expect(page.locator("#jobs tr:has(progress) td").first).to_have_text(HOSTILE)
             expect(page.locator("#models td").first).to_have_text(HOSTILE)
             assert page.locator("img").count() == 0

@@ -3,7 +3,7 @@
 // Charts of the last few minutes, in SVG. They are drawn in pixels, so that text keeps its size.
 
 const MARGIN = { left: 54, right: 4, top: 8, bottom: 20 };
-const LONGEST_GAP = 5; // seconds with no point, past which a line is broken
+const LONGEST_GAP = 20; // seconds with no point, past which a line is broken
 
 function shape(svg, tag, attributes, text = "") {
   const node = document.createElementNS(svg.namespaceURI, tag);
@@ -28,7 +28,7 @@ function frame(svg, { end, span }, ticks) {
   for (let ago = 0; ago <= span; ago += step) {
     const label = !ago ? "now" : step < 60 ? `−${ago} s` : `−${ago / 60} min`;
     const anchor = !ago ? "end" : ago === span ? "start" : "middle";
-    if (width < 420 && span / step > 4 && ago && (ago / step) % 2 === 0) continue;
+    if (ago % span && (right - left) / (span / step) < 60 && 2 * ago !== span) continue; // no room
     shape(svg, "text", { x: x(end - ago), y: height - 4, "text-anchor": anchor }, label);
   }
   return (time, share) => `${x(time).toFixed(1)},${y(share).toFixed(1)}`;

@@ -1,4 +1,3 @@
-
 // Polls status.json and shows it. Names may hold anything, so all text goes in as text.
 
 const PERIOD = 1000; // ms
@@ -75,7 +74,7 @@ function showLanes(view) {
       say(find(`.key.${priority}`, card), `${label} ${percent(mean)}`);
     });
     card.classList.toggle("down", problem !== null);
-    say(find("h2", card), `Load on ${name}`);
+    say(find("h2", card), `${name} load`);
     say(find("p", card), problem === null ? `Suspensions of offline work: ${whole(suspensions)}` : "Out of use");
     find("svg", card).setAttribute("aria-label", `Online and offline load on ${name} over time`);
     drawLoad(find("svg", card), view, name);
@@ -118,7 +117,7 @@ function show() {
 }
 
 async function fetchReport() {
-  // Against `location`, since fetch refuses an address with a password, as the document's may have.
+  // The document's own address may hold a password, which fetch would refuse.
   const url = new URL("status.json", location.origin + location.pathname);
   url.searchParams.set("since", points.at(-1)?.time ?? 0);
   const options = { cache: "no-store", signal: AbortSignal.timeout(PATIENCE) };
