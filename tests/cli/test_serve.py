@@ -153,7 +153,7 @@ def test_a_flag_beats_the_variable_of_its_rival(parse):
 
 def test_our_variable_for_the_key_beats_that_of_tei(parse):
     assert parse("m", API_KEY="theirs").api_key == "theirs"
-    assert parse("m", API_KEY="", CROSSLANE_API_KEY="ours").api_key == "ours"
+    assert parse("m", API_KEY="", CROSSLANE_API_KEY="ours") == replace(PLAIN, api_key="ours")
     assert parse("m", "--api-key", "flag", CROSSLANE_API_KEY="ours").api_key == "flag"
 
 

@@ -10,6 +10,7 @@ from crosslane.cli.serve import values
 from crosslane.errors import InputError
 
 _MODEL = "MODEL"
+_OUR_KEY = "CROSSLANE_API_KEY"
 _RENAMED = {
     "--model-id": _MODEL,
     "--served-model-name": "--name",
@@ -44,8 +45,8 @@ _VALUED = {*_RENAMED, *_SAME, *_HUB, *_NO_EFFECT, "--dense-path"} - {
     "--auto-truncate",
     "--disable-spans",
 }
-# The hub's client reads the hub's two by itself, and the log is always JSON.
-_VARIABLES = {"CROSSLANE_API_KEY": "--api-key"} | {
+# The hub's client reads its own two variables, and JSON_OUTPUT would change nothing.
+_VARIABLES = {_OUR_KEY: "--api-key"} | {
     flag[2:].upper().replace("-", "_"): flag
     for flag in (*_RENAMED, *_SAME, *_NO_EFFECT, "--dense-path")
 }
@@ -83,7 +84,8 @@ def translate(
     result, models = Translation(), []
     inherited = list(_inherited(variables, {_choice(each.flag) for each in flags}))
     # A name such as REVISION may have been set for some other program.
-    if used := [each.origin for each in inherited if each.flag not in _NO_EFFECT]:
+    theirs = (each for each in inherited if each.origin != _OUR_KEY)
+    if used := [each.origin for each in theirs if each.flag not in _NO_EFFECT]:
         result.notices.append(f"these variables were taken as settings: {', '.join(used)}")
     for flag, value, origin in _last_of_each([*inherited, *flags]):
         ours = _RENAMED.get(flag, flag)
@@ -149,7 +151,7 @@ def _inherited(variables: Mapping[str, str], chosen: Container[str]) -> Iterator
             continue
         if not value and flag != "--api-key":  # an empty key must not mean no guard
             continue
-        if name == "API_KEY" and "CROSSLANE_API_KEY" in variables:
+        if name == "API_KEY" and _OUR_KEY in variables:
             continue
         if name == "HOSTNAME" and not _is_address(value):  # Docker and shells export the machine's
             continue
