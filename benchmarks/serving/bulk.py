@@ -10,30 +10,30 @@ from benchmarks import BenchmarkError
 from benchmarks.pipeline.rig import show_routes
 from benchmarks.preemption.records import Table
 from benchmarks.results import Figure, Key, Rule, Target, Unit
-from benchmarks.serving.loader import INPUTS
-from benchmarks.serving.site import LENGTHS, Site
+from benchmarks.serving.loader import Shape
+from benchmarks.serving.site import Site
 from benchmarks.serving.usage import usage
 
-_LEAST = dict(zip(LENGTHS, (1.4e6, 1.7e6), strict=True))  # tokens a second
+_LEAST = {50: 1.4e6, 512: 1.7e6}  # tokens a second, for each length of input
 _SECONDS = 4  # for each length, and each of --seconds
 _OVERRUN = 0.1  # so that the load has not begun to drain when the timing ends
 
 
 def measure(site: Site) -> None:
-    for length, least in _LEAST.items():
-        key = Key(f"serving-bulk, {INPUTS} x {length} tokens", site.model, "crosslane")
+    for shape in site.shapes:
+        key = Key(f"serving-bulk, {shape}", site.model, "crosslane")
         try:
-            figure, table = _run(site, length)
+            figure, table = _run(site, shape)
         except BenchmarkError as error:
             figure, table = Figure(problem=str(error)), []
-        target = Target(key, Rule.CEILING, 1 / least, unit=Unit.SECONDS_PER_TOKEN)
+        target = Target(key, Rule.CEILING, 1 / _LEAST[shape.length], unit=Unit.SECONDS_PER_TOKEN)
         site.report.add({key: figure}, [target], table)
 
 
-def _run(site: Site, length: int) -> tuple[Figure, Table]:
+def _run(site: Site, shape: Shape) -> tuple[Figure, Table]:
     """The rounds are parts of one run, since each run has to fill the server and drain it."""
     seconds, pid = _SECONDS * site.options.seconds, site.server.process.pid
-    with site.saturated(length, seconds + _OVERRUN) as result:
+    with site.saturated(shape, seconds + _OVERRUN) as result:
         before = usage(pid)
         time.sleep(seconds)
         after = usage(pid)
@@ -41,7 +41,7 @@ def _run(site: Site, length: int) -> tuple[Figure, Table]:
     edges = np.linspace(before.at, after.at, site.options.rounds + 1)
     spells = map(loaded.worked.within, [(before.at, after.at), *pairwise(edges)])
     cost, *rounds = (spent / tokens for tokens, spent in spells)
-    setting = f"{site.clients[length]} clients; requests: {show_routes(loaded.lanes)}"
+    setting = f"{shape.clients} clients; requests: {show_routes(loaded.lanes)}"
     figure = site.check(loaded.vectors)
     figure = replace(figure, cost=cost, unit=Unit.SECONDS_PER_TOKEN, rounds=rounds, setting=setting)
 

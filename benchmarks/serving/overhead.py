@@ -5,7 +5,6 @@ from dataclasses import replace
 from math import ceil
 from statistics import median
 
-from benchmarks.pipeline.rig import show_routes
 from benchmarks.results import Key, Rule, Target
 from benchmarks.serving.asker import WARMING
 from benchmarks.serving.samples import Timed, ms, pooled
@@ -63,4 +62,5 @@ def _block(site: Site, side: str, count: int, pause: float) -> Timed:
 def _cells(side: str, timed: Timed) -> tuple[str, ...]:
     times = ms(timed.latency, 50), ms(timed.latency, 99)
     stages = (ms(timed.stage(stage), 50) for stage in _STAGES)
-    return side, f"{len(timed.latency):,}", *times, *stages, show_routes(timed.lanes)
+    lanes = (f"{n / timed.lanes.total():.0%} on {lane}" for lane, n in timed.lanes.most_common())
+    return side, f"{len(timed.latency):,}", *times, *stages, ", ".join(lanes)

@@ -15,7 +15,7 @@ from benchmarks.processes import Launcher
 from benchmarks.report import Report
 from benchmarks.results import Figure, Key
 from benchmarks.serving import bulk, overhead, soak, tail
-from benchmarks.serving.site import LENGTHS, Site
+from benchmarks.serving.site import SHAPES, Site
 
 _ON_GPU = {"serving-overhead": overhead, "serving-tail": tail, "serving-bulk": bulk}
 _ON_CPU = {"serving-overhead": overhead, "serving-soak": soak}
@@ -71,12 +71,13 @@ class Series:
 
 def lengthened(checkpoint: Checkpoint) -> Checkpoint:
     """The same weights, with a limit that does not cut the longest inputs."""
+    longest = max(shape.length for shape in SHAPES)
 
     def fill(folder: Path) -> None:
         shutil.copytree(checkpoint.folder, folder, copy_function=os.link, dirs_exist_ok=True)
         config = folder / "sentence_bert_config.json"
-        content = json.loads(config.read_text()) | {"max_seq_length": max(LENGTHS)}
+        content = json.loads(config.read_text()) | {"max_seq_length": longest}
         config.unlink()  # or the original would change too
         config.write_text(json.dumps(content, indent=2))
 
-    return replace(checkpoint, folder=cached(checkpoint.exports / f"up-to-{max(LENGTHS)}", fill))
+    return replace(checkpoint, folder=cached(checkpoint.exports / f"up-to-{longest}", fill))

@@ -13,6 +13,7 @@ from benchmarks.processes import Launcher
 from benchmarks.prose import Prose
 from benchmarks.report import Report
 from benchmarks.results import Figure
+from benchmarks.serving.loader import Shape
 from benchmarks.serving.samples import Loaded, Vectors
 from benchmarks.serving.server import Server
 from benchmarks.worker import Worker
@@ -20,9 +21,9 @@ from benchmarks.workloads import QUERY_LENGTH
 
 PATIENCE = 20  # seconds past a round's end, after which a worker has hung
 RAMP = 0.5  # seconds for which bulk clients run before anything is timed
-# For each length of input. They keep many batches waiting, and a quarter of the queue at most.
-_CLIENTS, _DRY_CLIENTS = {50: 24, 512: 8}, 2
-LENGTHS = tuple(_CLIENTS)
+# So many clients keep many batches waiting, and a quarter of the queue at most.
+SHAPES = Shape(256, 50, clients=24), Shape(256, 512, clients=8)
+_DRY_SHAPES = Shape(256, 50, clients=2), Shape(16, 512, clients=2)  # NumPy's attention is slow
 _QUERIES = 2**13
 
 
@@ -50,18 +51,18 @@ class Site:
         self.asker = self.hire("asker:Asker")
         self.direct = self.hire("direct:Direct", options, self.checkpoint, self.on_gpu)
         if {"serving-tail", "serving-bulk"} & {*suites}:
-            self.clients = {
-                length: options.clients or (_DRY_CLIENTS if is_dry else count)
-                for length, count in _CLIENTS.items()
-            }
-            self._loader = self.hire("loader:Loader", self.checkpoint, self.clients)
+            self.shapes = [
+                shape._replace(clients=options.clients or shape.clients)
+                for shape in (_DRY_SHAPES if is_dry else SHAPES)
+            ]
+            self._loader = self.hire("loader:Loader", self.checkpoint, self.shapes)
         prose = Prose(self.checkpoint.tokenizer(), "serving")
         texts = {text.lower(): text for text in prose.write([QUERY_LENGTH] * _QUERIES)}
         self._queries = cycle(texts.values())
         for worker in self._workers:
             worker.receive()
         self.address = server.until_ready()
-        self._is_warm = False
+        self._warm: set[Shape] = set()
 
     @property
     def is_whole(self) -> bool:
@@ -87,14 +88,13 @@ class Site:
         return self.direct.call("check", *samples, within=3 * PATIENCE)
 
     @contextmanager
-    def saturated(self, length: int, seconds: float) -> Iterator[list[Loaded]]:
+    def saturated(self, shape: Shape, seconds: float) -> Iterator[list[Loaded]]:
         """Bulk clients run for the block's first `seconds`. After it, the list has their result."""
-        if not self._is_warm:  # the first requests start the helpers
-            for each in LENGTHS:
-                self._loader.call("saturate", self.address, each, 0, within=PATIENCE)
-            self._is_warm = True
+        if shape not in self._warm:  # the first requests may start helpers, or compile kernels
+            self._loader.call("saturate", self.address, shape, 0, self.launcher.timeout)
+            self._warm.add(shape)
         until, result = time.monotonic() + RAMP + seconds, []
-        self._loader.send("saturate", self.address, length, until, within=seconds + PATIENCE)
+        self._loader.send("saturate", self.address, shape, until, within=seconds + PATIENCE)
         try:
             time.sleep(RAMP)
             yield result

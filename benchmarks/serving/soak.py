@@ -22,6 +22,7 @@ _LEAST_CAPACITY_SECONDS = 3
 _OVERLOAD = 2
 _DRAIN_PACE, _GRACE = 0.5, 30  # of the capacity, and seconds more
 _FLAT = 1.05
+_MOST_SERVED = 1.25  # times the capacity. Past that, it was measured too low for this to be a soak.
 _PARTS, _SAMPLES = 10, 30  # of the run, and of the memory in each part
 
 
@@ -60,15 +61,19 @@ def summarize_requests(
     failures = Counter(fate.outcome for fate in fates if fate.outcome not in (ANSWERED, REFUSED))
     offered = sum(fate.tokens for fate in fates) / (end - start)
     served = sum(f.tokens for f in fates if f.outcome == ANSWERED and f.ended <= end)
+    served /= end - start
     figure = replace(check, cost=1 - failures.total() / len(fates), unit=Unit.SHARE)
     figure.setting = (
         f"offered {offered / capacity:.2f} times the capacity; served "
-        f"{served / (end - start) / capacity:.2f} times; drained in "
-        f"{max(max(fate.ended for fate in fates) - end, 0):.0f} s"
+        f"{served / capacity:.2f} times; drained in "
+        f"{max(max(fate.ended for fate in fates) - end, 0):.0f} s; "
+        f"driver late p99 {ms([fate.sent - fate.due for fate in fates], 99)} ms"
     )
     if failures:
         figure.problem = "; ".join(f"{count:,} x {why}" for why, count in failures.most_common(3))
-    table = [("inputs", "sent", "200", "429", "failed", "200's p50 ms", "p99", "429's p99", "late")]
+    elif served > _MOST_SERVED * capacity:
+        figure.problem = figure.problem or "the capacity was measured too low; was the CPU busy?"
+    table = [("inputs", "sent", "200", "429", "failed", "200's p50 ms", "p99", "429's p99")]
     table += [_cells(inputs, [f for f in fates if f.inputs == inputs]) for inputs in MIX]
     key = Key("serving-soak, requests", model, "answered or refused")
     return {key: figure}, [Target(key, Rule.FLOOR, 1, unit=Unit.SHARE)], table
@@ -120,8 +125,7 @@ def _cells(inputs: int, fates: Sequence[Fate]) -> tuple[str, ...]:
         for outcome in (ANSWERED, REFUSED)
     )
     counts = len(fates), len(answered), len(refused), len(fates) - len(answered) - len(refused)
-    late = ms([fate.sent - fate.due for fate in fates], 99)
-    times = ms(answered, 50), ms(answered, 99), ms(refused, 99), late
+    times = ms(answered, 50), ms(answered, 99), ms(refused, 99)
     return str(inputs), *(f"{count:,}" for count in counts), *times
 
 

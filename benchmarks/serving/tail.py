@@ -13,9 +13,9 @@ from benchmarks.preemption.records import Summary
 from benchmarks.preemption.series import arrivals
 from benchmarks.report import show_cost
 from benchmarks.results import Figure, Key, Rule, Target, Unit
-from benchmarks.serving.loader import INPUTS
+from benchmarks.serving.loader import Shape
 from benchmarks.serving.samples import Timed, Vectors, few, ms, pooled
-from benchmarks.serving.site import LENGTHS, PATIENCE, Site
+from benchmarks.serving.site import PATIENCE, Site
 
 IDLE = "idle"
 _RATE = 100  # queries a second
@@ -30,15 +30,15 @@ _HEADER = (
 
 @dataclass
 class Row:
-    length: int | None = None  # of the bulk inputs
+    shape: Shape | None = None  # of the bulk clients
     rounds: list[Timed] = field(default_factory=list)
     spells: list[tuple[float, float]] = field(default_factory=list)  # tokens, and their seconds
-    vectors: list[Vectors] = field(default_factory=list)  # of the bulk clients
+    vectors: list[Vectors] = field(default_factory=list)  # that they got
     check: Figure = field(default_factory=Figure)
 
 
 def measure(site: Site) -> None:
-    rows = {IDLE: Row()} | {f"beside {INPUTS} x {length}": Row(length) for length in LENGTHS}
+    rows = {IDLE: Row()} | {f"beside {shape}": Row(shape) for shape in site.shapes}
     rounds = site.options.rounds
     site.report.note(f"timing serving-tail: {_RATE} queries a second")
     try:
@@ -70,10 +70,10 @@ def _round(site: Site, row: Row, schedule: list[float]) -> str:
     request = "at_random", site.address, site.queries(len(schedule)), schedule
     ask = partial(site.asker.call, *request, within=schedule[-1] + PATIENCE)
     try:
-        if row.length is None:
+        if row.shape is None:
             timed = ask()
         else:
-            with site.saturated(row.length, schedule[-1] + _OVERRUN) as result:
+            with site.saturated(row.shape, schedule[-1] + _OVERRUN) as result:
                 timed = ask()
             row.spells.append(result[0].worked.within(timed.window))
             row.vectors.append(result[0].vectors)

@@ -17,7 +17,7 @@ Address = tuple[str, int]
 
 END_OF_HEAD = b"\r\n\r\n"
 PING = b"GET /ping HTTP/1.1\r\nhost: localhost\r\n\r\n"
-_PATIENCE = 15  # seconds, for any one read or write
+READ_SECONDS = 15  # the most, for any one read or write
 _LENGTH = re.compile(rb"\r\ncontent-length: *(\d+)", re.IGNORECASE)
 _TIMING = re.compile(r"(\w+);dur=([\d.]+)")
 
@@ -92,8 +92,8 @@ def body_length(head: bytes) -> int:
 class Connection:
     """Blocking, and kept alive."""
 
-    def __init__(self, address: Address) -> None:
-        self._socket = socket.create_connection(address, _PATIENCE)
+    def __init__(self, address: Address, patience: float = READ_SECONDS) -> None:
+        self._socket = socket.create_connection(address, patience)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     def exchange(self, request: bytes) -> Reply:
