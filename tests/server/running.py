@@ -11,6 +11,8 @@ from pathlib import Path
 
 import httpx
 
+from crosslane.cli.serve.tei import _VARIABLES
+
 PATIENCE = 120
 
 
@@ -46,10 +48,11 @@ def serving(*arguments, env=None, ready=True, program=("-m", "crosslane")):
     """`program` is what Python is given before `serve`. It is on the CPU unless told otherwise."""
     defaults = ["--port", "0", "--device", "cpu", "--precision", "fp32", "--helpers", "1"]
     command = [sys.executable, *program, "serve", *defaults, *map(str, arguments)]
+    inherited = {name: value for name, value in os.environ.items() if name not in _VARIABLES}
     with tempfile.TemporaryDirectory() as folder:
         log, root = Path(folder, "log"), Path(__file__).parents[2]
         with log.open("wb") as file:
-            process = subprocess.Popen(command, stderr=file, cwd=root, env=os.environ | (env or {}))
+            process = subprocess.Popen(command, stderr=file, cwd=root, env=inherited | (env or {}))
         try:
             server = Server(process, log)
             with server.http:

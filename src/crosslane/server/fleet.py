@@ -64,10 +64,12 @@ class Fleet:
             parts = [await call.ask(batch)]
             advance(batch.token_count)
         else:
-            for part in batch.parts(*limits):
-                async with self._turns:
-                    parts.append(await call.ask(part))
-                advance(part.token_count)
+            with call:
+                for part in batch.parts(*limits):
+                    async with self._turns:
+                        call.submit([part], is_all=False)  # so it is never run on the event loop
+                        parts.append(await call.collect())
+                    advance(part.token_count)
         assert call.plan is not None
         record.lane, record.computing = call.plan.name.removesuffix(" offline"), call.computed
         return parts
