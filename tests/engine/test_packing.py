@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import pytest
 import transformers
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from crosslane.architectures import build_encoder
@@ -65,6 +65,53 @@ def test_a_cut_at_every_place_in_a_token(tiny, family, tail):
     for count in (1, 2, 3):
         expected = [ids[:count] for ids in reader.ids(batch)]
         assert [ids[:count] for ids in reader.leading_ids(batch, count)] == expected
+
+
+@quick
+@given(texts, st.integers(1, 40))
+@example(
+    "猫" * 9 + "a" * 400 + " " * 100, 1
+)  # a word that is too long for WordPiece, until it is cut
+@example("." * 1001, 3)  # merges are counted from the start of the word
+def test_reading_only_the_end_changes_no_id(tiny, family, text, count):
+    reader = pair_of_tokenizers(tiny(family))[0].reader
+    assert reader.trailing_ids([text], count)[0][-count:] == reader.ids([text])[0][-count:]
+
+
+@pytest.mark.parametrize("head", ["a [SEP]", "a <mask>", "a understanding", "a " + "x" * 120])
+def test_a_cut_from_the_left_at_every_place_in_a_token(tiny, family, head):
+    reader = pair_of_tokenizers(tiny(family))[0].reader
+    batch = [head * 3 + gap * n + end for end in ("", "a") for gap in " \0" for n in range(200)]
+    for count in (1, 3):
+        expected = [ids[-count:] for ids in reader.ids(batch)]
+        assert [ids[-count:] for ids in reader.trailing_ids(batch, count)] == expected
+
+
+def test_only_the_end_of_an_enormous_text_is_read(tiny, family):
+    reader = pair_of_tokenizers(tiny(family))[0].reader
+    for piece in ("the cat. ", "猫cat"):
+        (found,) = reader.trailing_ids(["\ud800" + piece * MAX_READ], 40)
+        assert found[-40:] == reader.ids([piece * 100])[0][-40:]
+    with pytest.raises(TextError, match=f"text 1 has too few word breaks in its last {MAX_READ:,}"):
+        reader.trailing_ids(["a", "cat " * MAX_READ], MAX_READ + 1)
+
+
+@quick
+@given(st.lists(st.lists(texts, min_size=1, max_size=2), min_size=1, max_size=3), st.booleans())
+@example([[" cat" * 700, " dog" * 600], [" cat" * 600, " dog" * 700]], False)
+@example([[" cat" * 700, " dog" * 600], [" cat" * 600, " dog" * 700]], True)
+def test_rows_are_cut_on_either_side_as_tokenizers_cuts_them(tiny, family, batch, keep_end):
+    packer, oracle = pair_of_tokenizers(tiny(family))
+    packed = packer.pack_rows(packer.read_rows(batch, keep_end), keep_end)
+    sides = [oracle(row, add_special_tokens=False).encodings for row in batch]
+    whole = [len(oracle.backend_tokenizer.post_process(*row)) for row in sides]
+    oracle.backend_tokenizer.enable_truncation(
+        MAX_LENGTH, direction="left" if keep_end else "right"
+    )
+    expected = [oracle.backend_tokenizer.post_process(*row) for row in sides]
+    assert rows(packed.batch) == [row.ids for row in expected]
+    assert rows(packed.batch, 1) == [[t * (family == "bert") for t in r.type_ids] for r in expected]
+    assert packed.truncated == [index for index, n in enumerate(whole) if n > MAX_LENGTH]
 
 
 def assert_pairs_match(folder, query, documents):

@@ -68,23 +68,37 @@ class Packer:
         rows = self.reader.leading_ids(documents, max(room, len(query)) + 1)
         return self.pack_rows([(query, row) for row in rows])
 
+    def read(self, texts: list[str], keep_end: bool, past: int = 0) -> list[list[int]]:
+        """Enough of each text to tell that it is too long, or longer than `past` tokens."""
+        read = self.reader.trailing_ids if keep_end else self.reader.leading_ids
+        return read(texts, max(self.room, past) + 1)
+
+    def read_rows(self, items: Sequence[Sequence[str]], keep_end: bool) -> list[Row]:
+        """What `pack_rows` needs of each text, or pair of texts."""
+        firsts = self.read([item[0] for item in items], keep_end)
+        seconds = self.read([item[1] if len(item) > 1 else "" for item in items], keep_end)
+        room = self.room
+        rows: list[Row] = []
+        for item, first, second in zip(items, firsts, seconds, strict=True):
+            if min(len(first), len(second)) > room:  # the longer keeps an odd token, so find it
+                a, b = map(len, self.reader.ids([text[:MAX_READ] for text in item]))
+                first, second = cut(first, room + (a > b), keep_end), cut(second, room, keep_end)
+            rows.append((first, second if len(item) > 1 else None))
+        return rows
+
     def pack_rows(self, rows: Sequence[Row], keep_end: bool = False, pool_from: int = 0) -> Packed:
         """From ids of any length. What does not fit is cut from the end, or else from the start."""
         template, room = self.template, self.room
         between, before = template.between, len(template.before)
         kept, truncated, second_starts = [], [], []
-
-        def cut(ids: list[int], count: int) -> list[int]:
-            return ids[len(ids) - count :] if keep_end else ids[:count]
-
         for index, (first, second) in enumerate(rows):
             if second is None:
                 a, b = min(len(first), room), 0
-                kept.append(cut(first, a))
+                kept.append(cut(first, a, keep_end))
                 second_starts.append(self.max_length)
             else:
                 a, b = _share(room - len(between), len(first), len(second))
-                kept.append(cut(first, a) + between + cut(second, b))
+                kept.append(cut(first, a, keep_end) + between + cut(second, b, keep_end))
                 second_starts.append(before + a + len(between))
             if a + b < len(first) + len(second or ()):
                 truncated.append(index)
@@ -147,6 +161,10 @@ class Packer:
         earlier = np.cumsum(is_pad) - is_pad
         positions -= earlier - np.repeat(earlier[batch.offsets[:-1]], batch.lengths)
         positions[is_pad] = self._pad
+
+
+def cut(ids: list[int], count: int, keep_end: bool) -> list[int]:
+    return ids[max(len(ids) - count, 0) :] if keep_end else ids[:count]
 
 
 def _share(room: int, first: int, second: int) -> tuple[int, int]:

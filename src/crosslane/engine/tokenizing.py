@@ -4,7 +4,7 @@ from tokenizers import Encoding, Tokenizer
 
 from crosslane.errors import TextError
 
-# The most characters that are read to find the tokens that a text starts with.
+# The most characters that are read to find the tokens that a text starts, or ends, with.
 MAX_READ = 250_000
 # The first guess at how much to read. It is generous: English has 4 or 5 characters a token.
 CHARACTERS_PER_TOKEN = 8
@@ -56,17 +56,16 @@ class Reader:
 
     def trailing_ids(self, texts: list[str], count: int) -> list[list[int]]:
         """For each text, all of its ids, or else at least the last `count` of them."""
-        rows: list[list[int]] = [[] for _ in texts]
-        window, unsure = (count + self._margin) * CHARACTERS_PER_TOKEN, list(range(len(texts)))
-        while unsure:
-            window = min(window, MAX_READ)
-            found = self.ids([texts[index][-window:] for index in unsure])
-            for index, row in zip(unsure, found, strict=True):
-                rows[index] = row
-            # The first few tokens after a cut may not be the whole text's.
-            short = (index for index in unsure if len(rows[index]) < count + self._margin)
-            unsure = [index for index in short if window < min(len(texts[index]), MAX_READ)]
-            window *= 4
+        window = min(count * CHARACTERS_PER_TOKEN + self._margin, MAX_READ)
+        rows = self.ids([text if len(text) <= window else "" for text in texts])
+        if max(map(len, texts)) > window:
+            ends = self.encodings([text[-window:] if len(text) > window else "" for text in texts])
+            for index, text in enumerate(texts):
+                if len(text) > window:
+                    try:
+                        rows[index] = self._read_back(text, ends[index], count, window)
+                    except TextError as error:
+                        raise TextError(index, error.reason) from None
         return rows
 
     def _read_on(self, text: str, start: Encoding, count: int, window: int) -> list[int]:
@@ -75,14 +74,32 @@ class Reader:
             if window == MAX_READ:
                 if _ends_far_before_the_cut(start, count):
                     break
-                raise TextError(
-                    0,
-                    f"has too few word breaks in its first {MAX_READ:,} characters to be cut "
-                    "there; shorten it, or split it",
-                )
+                raise _too_few_breaks("first")
             window = min(window * 4, MAX_READ)
             (start,) = self.encodings([text[:window]])
         return start.ids[:count]
+
+    def _read_back(self, text: str, end: Encoding, count: int, window: int) -> list[int]:
+        """`_read_on`, from the other end."""
+        while window < len(text) and not self._is_end_settled(end, count):
+            if window == MAX_READ:
+                span = end.token_to_chars(len(end) - count) if len(end) >= count else None
+                if span is not None and span[0] >= MAX_READ // 2:
+                    break
+                raise _too_few_breaks("last")
+            window = min(window * 4, MAX_READ)
+            (end,) = self.encodings([text[-window:]])
+        return end.ids[-count:]
+
+    def _is_end_settled(self, encoding: Encoding, count: int) -> bool:
+        """Whether the first word of the last `count` tokens starts well after the cut."""
+        if len(encoding) <= count:
+            return False
+        word = encoding.token_to_word(len(encoding) - count)
+        if word is None or word == encoding.token_to_word(0):
+            return False
+        span = encoding.word_to_chars(word)
+        return span is not None and span[0] >= self._margin
 
     def _is_settled(self, encoding: Encoding, count: int, window: int) -> bool:
         """Whether the first `count` tokens of a text's start are those of the whole text.
@@ -102,6 +119,14 @@ def _ends_far_before_the_cut(encoding: Encoding, count: int) -> bool:
     """Text with no spaces, such as Chinese, can be one word, whose end barely sways its start."""
     span = encoding.token_to_chars(count - 1) if len(encoding) >= count else None
     return span is not None and span[1] <= MAX_READ // 2
+
+
+def _too_few_breaks(side: str) -> TextError:
+    return TextError(
+        0,
+        f"has too few word breaks in its {side} {MAX_READ:,} characters to be cut there; "
+        "shorten it, or split it",
+    )
 
 
 def _refuse_surrogates(texts: list[str]) -> None:

@@ -11,9 +11,9 @@ import numpy as np
 from msgspec import Struct
 
 from crosslane.engine.interface import Interface, Task
-from crosslane.engine.packing import Packed, Row
+from crosslane.engine.packing import Packed, Row, cut
 from crosslane.errors import InputError, TextError
-from crosslane.program import Batch, Floats
+from crosslane.program import Batch, Floats, Ints
 from crosslane.program._rows import deliver
 from crosslane.server.catalog import Catalog
 from crosslane.server.faults import Fault, Refusal
@@ -58,11 +58,14 @@ class Ending:
     width: int
     normalize: bool
     render: Render
+    offsets: Ints | None  # where each input's rows start, if it has more than one
 
     def __call__(self, catalog: Catalog, parts: Sequence[Floats]) -> bytes:
         rows, at = np.empty((sum(map(len, parts)), self.width), np.float32), 0
         for part in parts:
             if (bad := deliver(part, rows, at, self.normalize)) is not None:
+                if self.offsets is not None:
+                    bad = int(np.searchsorted(self.offsets, bad, side="right")) - 1
                 raise catalog.models[self.model].not_finite(bad)
             at += len(part)
         return self.render(rows)
@@ -130,7 +133,7 @@ class Intake:
             return self._checked(packer.pack_texts(texts, prompt, pool_from), options)
         spelled = [prompt + item if isinstance(item, str) else prompt for item in items]
         rows: list[Row] = []
-        for index, ids in enumerate(self._read(spelled, options)):
+        for index, ids in enumerate(packer.read(spelled, options.keeps_end)):
             if not isinstance(item := items[index], str):
                 ids = ids + self._own_ids(index, item)
             rows.append((ids, None))
@@ -142,12 +145,11 @@ class Intake:
         for index, pair in enumerate(pairs):
             if not any(pair):
                 raise _empty(index)
-        prompt, _ = self.model.prompt(None)
-        firsts = self._read([prompt + pair[0] for pair in pairs], options)
-        seconds = self._read([pair[1] if len(pair) > 1 else "" for pair in pairs], options)
-        both = zip(pairs, firsts, seconds, strict=True)
-        rows = [(first, second if len(pair) > 1 else None) for pair, first, second in both]
-        return self._checked(self.model.packer.pack_rows(rows, options.keeps_end), options)
+        packer, (prompt, _) = self.model.packer, self.model.prompt(None)
+        rows = packer.read_rows(
+            [[prompt + pair[0], *pair[1:]] for pair in pairs], options.keeps_end
+        )
+        return self._checked(packer.pack_rows(rows, options.keeps_end), options)
 
     def against(
         self, query: str, documents: list[str], options: Truncating, each: int | None = None
@@ -160,8 +162,10 @@ class Intake:
         ids = packer.query_ids(self.model.prompt(None)[0] + query)
         if (least := len(documents) * min(len(ids), packer.room // 2)) > MAX_TOKENS:
             raise too_large(least, MAX_TOKENS, "tokens")
-        rows = [(ids, row[:each]) for row in self._read(documents, options, len(ids))]
-        return self._checked(packer.pack_rows(rows, options.keeps_end), options)
+        keep_end = options.keeps_end
+        found = packer.read(documents, keep_end, len(ids))
+        rows = [(ids, row if each is None else cut(row, each, keep_end)) for row in found]
+        return self._checked(packer.pack_rows(rows, keep_end), options)
 
     def job(
         self,
@@ -175,7 +179,7 @@ class Intake:
         if numbers > MAX_NUMBERS:
             raise too_large(numbers, MAX_NUMBERS, "numbers in its reply")
         name, counts = self.model.name, (self._inputs, self._characters, self._truncated)
-        ending = Ending(name, width, normalize, render)
+        ending = Ending(name, width, normalize, render, batch.offsets if by_token else None)
         return Job(name, self._offline, *counts, batch, by_token, numbers, ending)
 
     def answered(self, reply: bytes) -> Job:
@@ -199,20 +203,15 @@ class Intake:
             ids = ids[len(before) :]
         return ids[: -len(after)] if after and ids[-len(after) :] == after else ids
 
-    def _read(self, texts: list[str], options: Truncating, past: int = 0) -> list[list[int]]:
-        """Enough of each text to tell that it is too long, or longer than `past` tokens."""
-        reader, count = self.model.packer.reader, max(self.model.packer.room, past) + 1
-        return (reader.trailing_ids if options.keeps_end else reader.leading_ids)(texts, count)
-
     def _checked(self, packed: Packed, options: Truncating) -> Batch:
-        batch, cut = packed
-        if cut and not (
+        batch, truncated = packed
+        if truncated and not (
             self.catalog.auto_truncate if options.truncate is None else options.truncate
         ):
-            raise self.model.too_long(cut[0])
+            raise self.model.too_long(truncated[0])
         if batch.token_count > MAX_TOKENS:
             raise too_large(batch.token_count, MAX_TOKENS, "tokens")
-        self._truncated = len(cut)
+        self._truncated = len(truncated)
         return batch
 
 
