@@ -37,8 +37,11 @@ class Fault(_Wire, Enum):
 
 class Refusal(CrosslaneError):
     def __init__(self, fault: Fault, message: str) -> None:
+        if len(message) > _LONGEST_MESSAGE:  # its end has the way out
+            half = _LONGEST_MESSAGE // 2 - 2
+            message = f"{message[:half]}...{message[-half:]}"
         super().__init__(fault, message)
-        self.fault, self.message = fault, message[:_LONGEST_MESSAGE]
+        self.fault, self.message = fault, message
 
 
 def as_refusal(error: Exception) -> Refusal:
@@ -107,6 +110,7 @@ TEI = Dialect("TEI", TeiError, _tei)
 
 
 def dialect_of(path: str) -> Dialect:
-    if path in ("/v1/rerank", "/v2/rerank"):
+    """The path still starts with /models/NAME if no model has that name."""
+    if path.endswith(("/v1/rerank", "/v2/rerank")):
         return COHERE
-    return OPENAI if path.startswith("/v1/") or path == "/embeddings" else TEI
+    return OPENAI if "/v1/" in path or path.endswith("/embeddings") else TEI

@@ -60,7 +60,8 @@ class SimilarityRequest(Routed, kw_only=True):
 
 class _AnyRequest(Struct):
     model: str | None = None
-    query: Raw = field(default_factory=Raw)
+    query: str | None = None
+    parameters: Raw = field(default_factory=Raw)
     inputs: Raw = field(default_factory=Raw)
 
 
@@ -159,13 +160,17 @@ def _render_cosines(rows: Floats) -> bytes:
 def _by_shape(intake: Intake, body: Body) -> Job:
     request = parse(body, _AnyRequest)
     prepare: Callable[[Intake, Body], Job]
-    if request.query:
+    if request.query is not None:
         prepare = _rerank
     elif bytes(memoryview(request.inputs)[:1]) == b"{":
         prepare = _similarity
     else:
-        model = intake.catalog.choose(intake.envelope.model or request.model, None)
-        prepare = _predict if model.labels else _embed
+        catalog = intake.catalog
+        model = catalog.find(intake.envelope.model or request.model)
+        kinds = {bool(each.labels) for each in ([model] if model else catalog.models.values())}
+        # If either could be meant: `huggingface_hub` sends parameters only to classify.
+        classifies = bool(request.parameters) if len(kinds) > 1 else kinds.pop()
+        prepare = _predict if classifies else _embed
     return prepare(intake, body)
 
 
