@@ -49,14 +49,14 @@ class Call:
             self.deployment.admit()
             self._admitted = True
 
-    async def ask(self, batch: Batch) -> Floats:
+    async def ask(self, batch: Batch, is_alone: bool = False) -> Floats:
         """The whole of a call that is one batch. It needs no context."""
         deployment = self.deployment
         self.admit()
         deployment.check(batch)
         request = Request(batch, self._plans, deployment.fallbacks, self.deadline)
         try:
-            waiting.submit(request, is_all=True)
+            waiting.submit(request, is_all=True, is_alone=is_alone)
             if not request.settled:
                 await waiting.until_settled(request)
             return self._rows(request)

@@ -8,6 +8,8 @@ from crosslane.errors import TextError
 MAX_READ = 250_000
 # The first guess at how much to read. It is generous: English has 4 or 5 characters a token.
 CHARACTERS_PER_TOKEN = 8
+# So few are done one by one, in less time than it takes to wake the tokenizer's threads.
+_FEW_TEXTS, _FEW_CHARACTERS = 48, 512
 
 
 class Reader:
@@ -22,7 +24,10 @@ class Reader:
 
     def ids(self, texts: list[str]) -> list[list[int]]:
         try:
-            found = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)[::-1]
+            encode = self._tokenizer.encode_batch_fast
+            if len(texts) <= _FEW_TEXTS and sum(map(len, texts)) <= _FEW_CHARACTERS:
+                return [encode([text], add_special_tokens=False)[0].ids for text in texts]
+            found = encode(texts, add_special_tokens=False)[::-1]
             # One at a time, since freeing them all at once would hold the GIL for milliseconds.
             return [found.pop().ids for _ in texts]
         except (TypeError, UnicodeError):

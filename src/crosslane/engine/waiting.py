@@ -94,13 +94,19 @@ def blocking(call: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
     return block
 
 
-def submit(request: Request, is_all: bool) -> None:
-    """`is_all` says that the caller has nothing else to do until it is answered."""
+def submit(request: Request, is_all: bool, is_alone: bool = False) -> None:
+    """`is_all` says that the caller has nothing else to do until it is answered.
+
+    `is_alone` says that its event loop has no more to send, so there is no company to wait for.
+    """
     if not is_all:
         ENGINE.submit(request, may_run=False)
     elif this_thread.blocking:
         # A thread that is running a batch cannot leave at a deadline.
         ENGINE.submit(request, may_run=request.deadline == NEVER)
+    elif is_alone:
+        ENGINE.enqueue(request)
+        ENGINE.launch(request, LONGEST_ON_LOOP)
     else:
         _mailbox(asyncio.get_running_loop()).send(request)
 

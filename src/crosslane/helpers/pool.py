@@ -28,6 +28,12 @@ _PROGRAM = (
     "import sys; sys.path[:] = sys.argv[2:]; "
     "from crosslane.helpers.errands import serve; serve(int(sys.argv[1]))"
 )
+_SETTINGS = {
+    "OPENBLAS_NUM_THREADS": "1",
+    # Or each large reply is made in fresh pages, whose faults take as long as the work.
+    "MALLOC_MMAP_THRESHOLD_": str(2**24),
+    "MALLOC_TRIM_THRESHOLD_": str(2**25),
+}
 
 
 class HelperError(CrosslaneError):
@@ -41,7 +47,7 @@ class _Errand(NamedTuple):
 
 
 class _Helper:
-    def __init__(self, yielding: bool) -> None:
+    def __init__(self, yielding: bool, threads: int) -> None:
         self._known: dict[int, ref[Shared[Any]]] = {}
         self.link, theirs = socketpair()
         try:
@@ -54,7 +60,7 @@ class _Helper:
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 process_group=0,
-                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+                env=_SETTINGS | {"RAYON_NUM_THREADS": str(threads)} | os.environ,
             )
         except OSError:
             self.link.close()
@@ -92,6 +98,7 @@ class Helpers:
 
     def __init__(self, size: int, yielding: bool) -> None:
         self.size, self._yielding = size, yielding
+        self._share = max(len(os.sched_getaffinity(0)) // size, 1)  # of the CPUs, for a tokenizer
         self._begin()
         _pools.add(self)
 
@@ -124,7 +131,7 @@ class Helpers:
             result = error = None
             if is_wanted := errand.future.set_running_or_notify_cancel():
                 try:
-                    helper = helper or _Helper(self._yielding)
+                    helper = helper or _Helper(self._yielding, self._share)
                     result, error = helper.run(errand.shared, errand.call)
                 except (EOFError, OSError) as failure:
                     if helper is not None:

@@ -89,7 +89,7 @@ class Exchange:
             waiting = self._service.admission.tokens[job.model, job.offline]
             if job.offline or waiting > loaded.fleet.models[job.model].slice_tokens:
                 self._watch_client()
-            parts = await loaded.fleet.run(job, record, self._advance)
+            parts = await loaded.fleet.run(job, record, self._advance, self._service.is_alone())
             record.queueing = max(monotonic() - queued - record.computing, 0.0)
         record.stage = "replying"
         return await loaded.clerks.finish(job, parts)

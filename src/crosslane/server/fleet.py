@@ -46,7 +46,9 @@ class Fleet:
         self._probed_at = -NEVER
         self._silent: str | None = None
 
-    async def run(self, job: Job, record: Record, advance: Callable[[int], None]) -> list[Floats]:
+    async def run(
+        self, job: Job, record: Record, advance: Callable[[int], None], is_alone: bool
+    ) -> list[Floats]:
         """The rows of each part of its batch. `advance` is told of the tokens as they are done."""
         hosted, batch = self.models[job.model], job.batch
         assert batch is not None
@@ -61,7 +63,7 @@ class Fleet:
         if job.offline:
             parts = await _run_offline(call, batch, advance)
         elif batch.token_count <= limits[0] and batch.sequence_count <= limits[1]:
-            parts = [await call.ask(batch)]
+            parts = [await call.ask(batch, is_alone)]
             advance(batch.token_count)
         else:
             with call:

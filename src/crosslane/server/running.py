@@ -84,6 +84,7 @@ async def _run(service: Service, listener: socket.socket, url: str) -> bool:
         timeout_graceful_shutdown=int(settings.drain) + 1 + _LAST_WORDS,
     )
     server = _Uvicorn(config)
+    service.tasks = server.server_state.tasks
 
     def drain() -> None:
         """A second signal ends the wait."""

@@ -1,6 +1,7 @@
 """What a server's requests share."""
 
 import time
+from collections.abc import Sized
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -37,6 +38,7 @@ class Service:
         self.helpers = settings.helpers or min(max(topology.default_threads() // 4, 1), 4)
         self.admission = Admission(settings.limits)
         self.running: dict[Record, Interruptible] = {}
+        self.tasks: Sized = self.running  # the HTTP server's: those too that have yet to start
         self.monitor = Monitor(self.running)
         self.loaded: Loaded | None = None
 
@@ -57,6 +59,10 @@ class Service:
         if self.loaded is None:
             raise Refusal(Fault.UNAVAILABLE, "the models are loading; try again soon")
         return self.loaded
+
+    def is_alone(self) -> bool:
+        """Whether the caller's is the only online request, with no other about to begin."""
+        return self.admission.requests[False] == 1 and len(self.tasks) <= len(self.running)
 
     def account(self, record: Record) -> None:
         """After its reply has gone, so as not to delay that."""
