@@ -13,7 +13,11 @@ from benchmarks.suites import GAP_SECONDS
 
 _MOST_ADDED = 0.5e-3
 # The pause before each query, and the queries on each side for each of --seconds.
-_PACES = {"back to back": (0.0, 900), "10 ms gaps": (GAP_SECONDS, 144)}
+_PACES = {
+    "back to back": (0.0, 900),
+    "10 ms gaps": (GAP_SECONDS, 144),
+    "60 ms gaps": (0.06, 54),  # past --stand-by, so the server sleeps too
+}
 _BLOCKS = 2  # on each side, in a round
 _STAGES = ("tokenize", "queue", "compute", "total")
 _HEADER = ("ms", "calls", "p50", "p99", *(f"{stage} p50" for stage in _STAGES), "lanes")

@@ -16,6 +16,7 @@ from benchmarks.results import Figure, Key, Rule, Target, Unit
 from benchmarks.serving.loader import Shape
 from benchmarks.serving.samples import Timed, Vectors, few, ms, pooled
 from benchmarks.serving.site import PATIENCE, Site
+from benchmarks.serving.usage import stolen_seconds
 
 IDLE = "idle"
 _RATE = 100  # queries a second
@@ -69,6 +70,7 @@ def summarize(model: str, rows: Mapping[str, Row]) -> Summary:
 def _round(site: Site, row: Row, schedule: list[float]) -> str:
     request = "at_random", site.address, site.queries(len(schedule)), schedule
     ask = partial(site.asker.call, *request, within=schedule[-1] + PATIENCE)
+    stolen = stolen_seconds()
     try:
         if row.shape is None:
             timed = ask()
@@ -81,7 +83,8 @@ def _round(site: Site, row: Row, schedule: list[float]) -> str:
         row.check.problem = str(error)
         return f"FAILED: {error}"
     row.rounds.append(timed)
-    return f"p50 {ms(timed.latency, 50)} ms, p99 {ms(timed.latency, 99)} ms"
+    times = f"p50 {ms(timed.latency, 50)} ms, p99 {ms(timed.latency, 99)} ms"
+    return f"{times}; the hypervisor took {stolen_seconds() - stolen:.2f} s"
 
 
 def _check(site: Site, row: Row) -> None:

@@ -52,6 +52,11 @@ def usage(pid: int) -> Usage:
     )
 
 
+def stolen_seconds() -> float:
+    """So far, for which a hypervisor has kept this machine's CPUs waiting."""
+    return int(Path("/proc/stat").read_text().split(maxsplit=9)[8]) * _TICK
+
+
 def _stat(folder: Path) -> _Stat:
     # The name before these may hold spaces. proc(5) numbers them from 3.
     fields = (folder / "stat").read_bytes().rpartition(b")")[2].split()

@@ -15,8 +15,10 @@ from crosslane.server.monitoring.logs import Log
 from crosslane.server.monitoring.monitor import Monitor
 from crosslane.server.record import Record
 from crosslane.server.settings import Settings
+from crosslane.server.standby import Standby
 
 PATIENCE = 60.0  # seconds, for a client to send its body, or to take a piece of its reply
+_STAND_BY, _CORES_TO_SPARE_ONE = 0.05, 8
 
 
 class Interruptible(Protocol):
@@ -35,7 +37,11 @@ class Loaded:
 class Service:
     def __init__(self, settings: Settings, log: Log) -> None:
         self.settings, self.log, self.began = settings, log, int(time.time())
-        self.helpers = settings.helpers or min(max(topology.default_threads() // 4, 1), 4)
+        cores = topology.default_threads()
+        self.helpers = settings.helpers or min(max(cores // 4, 1), 4)
+        usual = _STAND_BY if cores >= _CORES_TO_SPARE_ONE else 0
+        seconds = usual if settings.stand_by is None else settings.stand_by
+        self._standby, self._bulk_needs_cores = Standby(seconds, self._has_spare_core), True
         self.admission = Admission(settings.limits)
         self.running: dict[Record, Interruptible] = {}
         self.tasks: Sized = self.running  # the HTTP server's: those too that have yet to start
@@ -53,7 +59,8 @@ class Service:
 
     def open(self, loaded: Loaded) -> None:
         self.monitor.watch({name: each.deployment for name, each in loaded.fleet.models.items()})
-        self.loaded = loaded
+        devices = (each.deployment.backends[0].device for each in loaded.fleet.models.values())
+        self.loaded, self._bulk_needs_cores = loaded, "cpu" in devices
 
     def ready(self) -> Loaded:
         if self.loaded is None:
@@ -69,6 +76,8 @@ class Service:
         self.monitor.finished(record)
         if self.settings.log_requests:
             self.log.request(record)
+        if record.status == 200 and not record.offline:
+            self._standby.after_query(time.monotonic())
 
     def tick(self) -> None:
         """Once a second. It stands in for a timer on each request, which would slow a query."""
@@ -80,3 +89,7 @@ class Service:
     def interrupt_all(self) -> None:
         for each in self.running.values():
             each.interrupt(Fault.UNAVAILABLE, "the server is stopping; try again")
+
+    def _has_spare_core(self) -> bool:
+        online, offline = self.admission.requests
+        return not online and not (offline and self._bulk_needs_cores)

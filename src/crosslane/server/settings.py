@@ -38,6 +38,7 @@ class Settings:
     threads: int | None = None
     plan: str = "auto"
     helpers: int | None = None  # for offline requests. Online ones get half as many.
+    stand_by: float | None = None  # seconds for which the event loop polls between queries
     drain: float = 30.0  # seconds that requests get to finish, after SIGTERM
     log_requests: bool = True
     notices: tuple[str, ...] = ()  # for the log, such as of a flag that has no effect here

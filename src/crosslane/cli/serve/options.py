@@ -56,6 +56,14 @@ Helpers = Annotated[
         "many.",
     ),
 ]
+StandBy = Annotated[
+    str | None,
+    Option(
+        metavar="SECONDS",
+        help="Keep a core awake between queries that come closer together than this.",
+        show_default="0.05 with 8 cores or more, or else 0",
+    ),
+]
 Drain = Annotated[
     str, Option(metavar="SECONDS", help="How long requests get to finish, after SIGTERM.")
 ]
