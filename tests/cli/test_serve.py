@@ -70,8 +70,8 @@ def test_our_own_flags(parse):
     line = """a --name first b --name second --host ::1 -p 81 --api-key k --max-body 1.5KiB
         --cors-allow-origin https://A.example/ --cors-allow-origin http://localhost:5173
         --max-inputs 2 --max-requests 3 --max-queue 4 --offline-above 0 --no-auto-truncate
-        --helpers 40 --stand-by 0 --drain 0.5 --no-log-requests --device cpu,reference --precision int8
-        --threads 6 --plan cpu"""
+        --helpers 40 --stand-by 0 --drain 0.5 --no-log-requests --device cpu,reference
+        --precision int8 --threads 6 --plan cpu"""
     assert parse(*line.split()) == Settings(
         sources=(Source("a", "first"), Source("b", "second")),
         host="::1",

@@ -15,7 +15,8 @@ from tests.engine.watching import PATIENCE, until
 
 
 class Inside:
-    def __init__(self, service, address, http):
+    def __init__(self, service, address, http, connections):
+        self.connections = connections
         self.service, self.address, self.http = service, address, http
         self.ended = []
         service.account = self.ended.append
@@ -53,7 +54,7 @@ def serving_inside(folders, **limits):
         with httpx.Client(
             base_url=f"http://{host}:{port}", timeout=PATIENCE, trust_env=False
         ) as http:
-            yield Inside(service, address, http)
+            yield Inside(service, address, http, server.server_state.connections)
         until(lambda: not service.running)
         room = service.admission
         assert not any([room.arriving, *room.requests, *room.bytes, *room.tokens.values()])

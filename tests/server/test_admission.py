@@ -64,7 +64,7 @@ class Requests(RuleBasedStateMachine):
             has_room = sum(each.tokens for each in others if each.model == model) < LIMITS.queue
             assert has_room == ((model, request.offline) not in self.room.full_queues())
             fits = has_room and sum(each.size for each in others) < self.room.memory
-            assert is_admitted(request.claim.queue, model, tokens, size) == fits
+            assert is_admitted(request.claim.queue, model, tokens, size, False) == fits
             if fits:
                 request.model, request.tokens, request.size = model, tokens, request.size + size
 
@@ -82,7 +82,7 @@ class Requests(RuleBasedStateMachine):
     def the_counts_are_the_sums(self):
         tokens = Counter()
         for each in self.all:
-            tokens[each.model, each.offline] += each.tokens
+            tokens[each.model, each.offline, False] += each.tokens
         assert +self.room.tokens == +tokens
         assert self.room.requests == [len(self.at(offline)) for offline in (False, True)]
         sizes = [sum(each.size for each in self.at(offline)) for offline in (None, False, True)]

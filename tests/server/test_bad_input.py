@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from crosslane.server.apis import ENDPOINTS
-from crosslane.server.clerks import Clerks
+from crosslane.server.triage import Desk, desk_to_read, is_tiny
 from tests.server import oracle
 from tests.server.bodies import GOOD, places, replaced, spliced
 from tests.server.running import serving
@@ -72,8 +72,8 @@ def with_inputs(path, items):
 @every_route
 def test_the_bodies_that_are_spoiled_below_are_good(send, path):
     content = json.dumps(GOOD[path]).encode()
-    assert Clerks.is_brief([content], len(content))
-    assert not Clerks.is_brief([PADDING], len(PADDING))
+    assert is_tiny([content], len(content))
+    assert desk_to_read(ENDPOINTS[path], False, [PADDING], len(PADDING)) is not Desk.LOOP
     assert send(path, GOOD[path] | {"unknown": [{"a": 1.5}]}).status_code == 200
 
 
@@ -162,7 +162,7 @@ def test_pitfall_empty_input(send, refusal, path):
         assert send(path, body).status_code == 200
     if path not in ("/tokenize", "/decode"):
         index = 2 if path == "/similarity" else 1
-        assert f"input {index} is empty" in refusal(
+        assert f"text {index} is empty" in refusal(
             path, body | {"query": ""} if "query" in body else body, EMPTY
         )
 
@@ -170,10 +170,10 @@ def test_pitfall_empty_input(send, refusal, path):
 @pytest.mark.parametrize(
     ("path", "fields", "kind", "message"),
     [
-        ("/v1/embeddings", {"input": ""}, EMPTY, "input 0 is empty"),
-        ("/embed", {"inputs": [[]]}, EMPTY, "input 0 is empty"),
-        ("/predict", {"inputs": ["", ""]}, EMPTY, "input 0 is empty"),
-        ("/predict", {"inputs": [["a"], []]}, EMPTY, "input 1 is empty"),
+        ("/v1/embeddings", {"input": ""}, EMPTY, "text 0 is empty"),
+        ("/embed", {"inputs": [[]]}, EMPTY, "text 0 is empty"),
+        ("/predict", {"inputs": ["", ""]}, EMPTY, "text 0 is empty"),
+        ("/predict", {"inputs": [["a"], []]}, EMPTY, "text 1 is empty"),
         ("/predict", {"inputs": ["a", "b", "c"]}, VALUE, "a list of lists"),
         ("/predict", {"inputs": ["a", ["b"]]}, VALUE, "a list of lists"),
         ("/embed", {"dimensions": 0}, VALUE, "dimensions"),

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from threading import Event, Semaphore
@@ -13,7 +14,10 @@ import pytest
 from crosslane.backends import Lane
 from crosslane.engine.packing import Packer
 from crosslane.server import service as service_module
+from crosslane.server.clerks import Clerks
+from crosslane.server.connections import Sweeper
 from crosslane.server.intake import Ending
+from crosslane.server.triage import Desk
 from tests.engine.watching import BULK, PATIENCE, Lanes, assert_close, until
 from tests.helpers.errands import whoami
 from tests.server.inside import serving_inside
@@ -25,6 +29,12 @@ SMALL, LARGE, HUGE = ["the cat"], BULK[:150], [" " * 4000 + text for text in BUL
 def start(folders):
     with ExitStack() as servers:
         yield lambda **limits: servers.enter_context(serving_inside(folders, **limits))
+
+
+@pytest.fixture(scope="module")
+def shared_inside(folders):
+    with serving_inside(folders) as server:
+        yield server
 
 
 @pytest.fixture
@@ -103,23 +113,71 @@ def test_a_full_offline_queue_refuses_bulk_work_and_no_query(start, lanes, later
             assert (refused.status_code, refused.json()["error_type"]) == (429, "Overloaded")
             assert refused.headers["retry-after"] == "1"
         assert server.post("/embed", inputs="cat").status_code == 200
+        similar = {"source_sentence": "cat", "sentences": [" " * 20_000 + "cat"]}
         long = "cat " * 100_000
         assert server.post("/embed", inputs=long, priority=0).status_code == 200
         assert server.post("/embed", priority=0, inputs=long).status_code == 200
+        asked = later(server.post, "/", inputs=similar)
+        until(lambda: asked.done() or server.stages() == ["running"] * 2)
     assert len(first.result().json()) == len(LARGE)
+    assert asked.result().status_code == 200
     assert server.post("/offline/embed", inputs="cat").status_code == 200
 
 
-def test_a_full_online_queue_refuses_queries_to_that_model_alone(start, lanes, later):
+def test_a_full_queue_of_large_online_requests_refuses_nothing_else(start, lanes, later):
     server = start(queue=100)
     with holding_bulk(lanes):
         first = later(server.post, "/embed", inputs=BULK[:50])
         server.until_running(1)
-        refused = server.post("/v1/embeddings", input="cat")
+        refused = server.post("/v1/embeddings", input=BULK[:50])
         assert (refused.status_code, refused.json()["error"]["code"]) == (429, "overloaded")
         assert server.post("/offline/embed", inputs="cat").status_code == 200
-        other = later(server.post, "/predict", inputs="cat")
-    assert first.result().status_code == other.result().status_code == 200
+        others = [
+            later(server.post, "/predict", inputs=[[text] for text in BULK[:50]]),
+            later(server.post, "/embed", inputs="cat"),
+        ]
+        until(lambda: len(server.ended) + server.stages().count("running") == 5)
+    assert {each.result().status_code for each in (first, *others)} == {200}
+
+
+def test_short_queries_have_a_limit_too(start, lanes, later):
+    server = start(queue=4)
+    with holding_bulk(lanes):
+        held = [later(server.post, "/embed", inputs=BULK[:50])]
+        server.until_running(1)
+        held.append(later(server.post, "/embed", inputs=["cat", "dog"]))
+        server.until_running(2)
+        assert server.post("/embed", inputs="cat").status_code == 429
+    assert {each.result().status_code for each in held} == {200}
+
+
+MEDIUM, PAD = BULK[:50], "x" * 5000
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "desks"),
+    [
+        ("/embed", {"inputs": SMALL}, []),
+        ("/embed", {"inputs": BULK[:5]}, []),
+        ("/offline/embed", {"inputs": BULK[:5]}, ["OFFLINE"]),
+        ("/tokenize", {"inputs": BULK[:5]}, ["SHORT"]),
+        ("/embed", {"inputs": [[7]] * 100}, ["SHORT", "SHORT"]),
+        ("/embed", {"inputs": MEDIUM}, ["SHORT"]),
+        ("/embed", {"inputs": MEDIUM, "service_tier": "flex"}, ["OFFLINE"]),
+        ("/embed_all", {"inputs": MEDIUM}, ["SHORT", "LONG"]),
+        ("/rerank", {"query": "a", "texts": ["b"] * 200}, ["LONG"]),
+        ("/rerank", {"priority": 1, "query": "a", "texts": LARGE}, ["OFFLINE"]),
+        ("/", {"inputs": {"source_sentence": "a", "sentences": LARGE}}, ["LONG", "SHORT"]),
+        # Where a glance does not find the field.
+        ("/embed", {"a": PAD, "priority": 1, "inputs": SMALL, "b": PAD}, ["SHORT", "OFFLINE"]),
+        ("/embed", {"a": PAD * 3, "priority": 0, "inputs": SMALL, "b": PAD}, ["OFFLINE", "LONG"]),
+    ],
+)
+def test_who_reads_and_writes_a_request(shared_inside, monkeypatch, path, body, desks):
+    asked, ask = [], Clerks._ask
+    monkeypatch.setattr(Clerks, "_ask", lambda *args: asked.append(args[1].name) or ask(*args))
+    assert shared_inside.post(path, **body).status_code == 200
+    assert asked == desks
 
 
 def test_a_query_waits_for_two_slices_of_large_reranks_at_most(start, lanes, later):
@@ -154,7 +212,7 @@ def test_bulk_work_is_not_parsed_tokenized_or_written_in_the_servers_process(sta
 def test_a_killed_helper_fails_no_request(start):
     server = start()
     clerks = server.service.loaded.clerks
-    os.kill(clerks._pools[True].submit(clerks._shared, whoami).result(), signal.SIGKILL)
+    os.kill(clerks._pools[Desk.OFFLINE].submit(clerks._shared, whoami).result(), signal.SIGKILL)
     assert len(server.post("/embed", inputs=LARGE).json()) == len(LARGE)
 
 
@@ -202,16 +260,29 @@ def test_a_client_that_never_reads_loses_its_place(start, sweep):
     assert server.ended[0].fault == "request_timeout"
 
 
+def test_connections_that_say_nothing_are_closed_and_busy_ones_are_not(start, lanes, later):
+    server, sweeper = start(), Sweeper(80)
+    with holding_bulk(lanes), socket.create_connection(server.address, PATIENCE) as silent:
+        busy = later(server.post, "/embed", inputs=LARGE)
+        server.until_running(1)
+        silent.sendall(b"POST /emb")
+        until(lambda: len(server.connections) == 2)
+        loop = next(iter(server.connections)).loop
+        for now in (0, 80):
+            loop.call_soon_threadsafe(sweeper.sweep, server.connections, now)
+        until(lambda: len(server.connections) == 1)
+    assert busy.result().status_code == 200
+
+
 def test_concurrent_queries_share_batches_and_get_their_own_vectors(start, lanes):
     server, texts = start(), [f"cat {index}" for index in range(8)]
     expected = server.post("/embed", inputs=texts).json()
     lanes.ran.clear()
     with ThreadPoolExecutor(9) as pool:
-        with holding_bulk(lanes):
+        with lanes.held() as reached:
             pool.submit(server.post, "/embed", inputs=BULK[:50])
-            pool.submit(server.post, "/embed", inputs=BULK[50:100])
-            server.until_running(2)
-            replies = [pool.submit(server.post, "/embed", inputs=text) for text in texts[:7]]
+            assert reached.wait(PATIENCE)
+            replies = [pool.submit(server.post, "/embed", inputs=text) for text in texts]
             server.until_running(9)
-        assert_close(np.vstack([reply.result().json() for reply in replies]), expected[:7])
+        assert_close(np.vstack([reply.result().json() for reply in replies]), expected)
     assert max((batch.lengths < 10).sum() for batch in lanes.ran["cpu"]) > 1

@@ -88,9 +88,8 @@ def test_text_classification(hub_client, folders, base):
     assert [each.label for each in classify(QUERY, top_k=1)] == [LABELS[logits.argmax()]]
 
 
-def test_text_classification_passes_over_an_embedder(hub_client, folders):
-    (found,) = hub_client().text_classification(QUERY)
-    assert_close(found.score, oracle.sigmoid(oracle.logits(folders["reranker"], [[QUERY]])).item())
+def test_text_classification_passes_over_an_embedder_and_a_reranker(hub_client):
+    assert {each.label for each in hub_client().text_classification(QUERY)} == {*LABELS}
 
 
 @pytest.mark.parametrize(
@@ -201,7 +200,7 @@ def test_headers(server, folders):
 
 
 def test_the_client_raises_its_own_errors(hub_client):
-    with pytest.raises(BadRequestError, match="input 0 is empty"):
+    with pytest.raises(BadRequestError, match="text 0 is empty"):
         hub_client().feature_extraction("")
     with pytest.raises(HfHubHTTPError, match="has no prompt named 'other'") as caught:
         hub_client().feature_extraction("a", prompt_name="other")

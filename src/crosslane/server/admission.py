@@ -5,6 +5,7 @@ priority, and then its tokens and the rows that will come back.
 """
 
 from collections import Counter
+from typing import NamedTuple
 
 from crosslane.server.faults import Fault, Refusal
 from crosslane.server.intake import queue_is_full
@@ -13,7 +14,11 @@ from crosslane.server.settings import Limits
 _LEAST_MEMORY = 2**30  # bytes
 _ALWAYS_READ = 2**16  # bytes of a body, so that uploads cannot crowd out a query
 
-Queue = tuple[str, bool]  # a model, and whether offline
+
+class Queue(NamedTuple):
+    model: str
+    offline: bool
+    is_short: bool  # short queries pass large online requests, so they are counted apart
 
 
 class Admission:
@@ -23,8 +28,10 @@ class Admission:
         self.requests, self.bytes = [0, 0], [0, 0]  # online, and offline
         self.tokens: Counter[Queue] = Counter()
 
-    def full_queues(self) -> tuple[Queue, ...]:
-        return tuple([queue for queue, held in self.tokens.items() if held >= self.limits.queue])
+    def full_queues(self) -> tuple[tuple[str, bool], ...]:
+        """Of those that large requests join."""
+        full = (queue for queue, held in self.tokens.items() if held >= self.limits.queue)
+        return tuple((queue.model, queue.offline) for queue in full if not queue.is_short)
 
 
 class Claim:
@@ -54,18 +61,20 @@ class Claim:
         room.requests[offline] += 1
         room.bytes[offline] += size
 
-    def queue(self, model: str, tokens: int, result_bytes: int) -> None:
-        """A queue with any room takes a request of any size."""
+    def queue(self, model: str, tokens: int, result_bytes: int, is_short: bool) -> int:
+        """A queue with any room takes a request of any size. Returns its tokens after that."""
         room, offline = self._room, self._offline
         assert offline is not None
-        if room.tokens[model, offline] >= room.limits.queue:
+        queue = Queue(model, offline, is_short and not offline)
+        if room.tokens[queue] >= room.limits.queue:
             raise queue_is_full(model, offline)
         if room.bytes[offline] - self._bytes >= room.memory:
             raise self._busy(offline)
-        self._queue, self._tokens = (model, offline), tokens
+        self._queue, self._tokens = queue, tokens
         self._bytes += result_bytes
-        room.tokens[self._queue] += tokens
+        room.tokens[queue] += tokens
         room.bytes[offline] += result_bytes
+        return room.tokens[queue]
 
     def advance(self, tokens: int) -> None:
         if self._queue is not None:

@@ -34,6 +34,8 @@ class Catalog:
         """A client that was written for another service names that service's model."""
         if (model := self.find(name)) is None:
             able = [model for model in self.models.values() if task is None or model.can(task)]
+            if task == "classify":  # which a reranker can do too, but is seldom meant to
+                able = [model for model in able if not model.can("rerank")] or able
             if name and len(able) > 1:
                 raise self.unknown(name)
             model = able[0] if able else next(iter(self.models.values()))

@@ -1,25 +1,23 @@
 """One POST, from its first byte to its last: read, admit, prepare, run, finish, send."""
 
 import asyncio
-import re
 from time import monotonic
 from typing import Any
 
 from starlette.types import Receive, Scope, Send
 
 from crosslane.preemption.guest import is_guest
-from crosslane.server import replies
+from crosslane.server import replies, triage
 from crosslane.server.admission import Claim
 from crosslane.server.apis import Endpoint
 from crosslane.server.faults import Fault, Refusal, as_refusal, dialect_of
 from crosslane.server.front import PREFIXES
-from crosslane.server.intake import Envelope, Job, is_offline_by_default, too_large
+from crosslane.server.intake import Envelope, Job, Misjudged, too_large
 from crosslane.server.record import Record
 from crosslane.server.service import Loaded, Service
+from crosslane.server.triage import Desk
 
 _PIECE = 2**18  # bytes of a reply, which the event loop writes in about 0.1 ms
-_ENDS = 2048  # bytes at either end of a body, where the fields beside its inputs are
-_SAYS_ONLINE = re.compile(rb'"priority"\s*:\s*[-0]')
 
 
 class Exchange:
@@ -85,9 +83,11 @@ class Exchange:
         parts = []
         if job.batch is not None:
             record.stage, record.tokens, queued = "running", job.batch.token_count, monotonic()
-            self._claim.queue(job.model, record.tokens, 4 * job.numbers)
-            waiting = self._service.admission.tokens[job.model, job.offline]
-            if job.offline or waiting > loaded.fleet.models[job.model].slice_tokens:
+            most = loaded.fleet.models[job.model].slice_tokens
+            waiting = self._claim.queue(
+                job.model, record.tokens, 4 * job.numbers, record.tokens <= most
+            )
+            if job.offline or waiting > most:
                 self._watch_client()
             parts = await loaded.fleet.run(job, record, self._advance, self._service.is_alone())
             record.queueing = max(monotonic() - queued - record.computing, 0.0)
@@ -115,23 +115,34 @@ class Exchange:
     async def _prepare(self, loaded: Loaded, chunks: list[bytes]) -> Job:
         record, endpoint, began = self._record, self._endpoint, monotonic()
         offline_url, model = self._scope[PREFIXES]
-        envelope = Envelope(model, offline_url, record.size, self._service.admission.full_queues())
-        record.stage = "tokenizing"
-        if loaded.clerks.is_brief(chunks, record.size):
-            job = loaded.clerks.prepare_here(endpoint.path, envelope, chunks)
+        record.stage, envelope = "tokenizing", Envelope(model, offline_url, record.size, ())
+        if triage.is_tiny(chunks, record.size):
+            job = await loaded.clerks.prepare(Desk.LOOP, endpoint.path, envelope, chunks)
         else:
-            # A guess, so that a query is not refused, or kept waiting, for a queue that is not its.
-            record.offline = is_offline_by_default(
-                loaded.catalog, offline_url, record.size, endpoint.scores
-            ) and not _says_online(chunks)
-            self._claim.enter(record.offline)
-            self._watch_client()
-            job = await loaded.clerks.prepare(endpoint.path, envelope, chunks, record.offline)
+            limits = loaded.catalog.limits
+            guess = triage.looks_offline(limits, endpoint, offline_url, chunks, record.size)
+            try:
+                job = await self._prepare_as(guess, loaded, envelope, chunks)
+            except Misjudged:
+                job = await self._prepare_as(not guess, loaded, envelope, chunks)
         record.offline = job.offline = job.offline or is_guest()
         record.model, record.inputs, record.characters = job.model, job.inputs, job.characters
         record.truncated, record.tokenizing = job.truncated, monotonic() - began
         self._claim.enter(job.offline)
         return job
+
+    async def _prepare_as(
+        self, offline: bool, loaded: Loaded, envelope: Envelope, chunks: list[bytes]
+    ) -> Job:
+        self._record.offline = offline
+        self._claim.enter(offline)
+        desk = triage.desk_to_read(self._endpoint, offline, chunks, envelope.size)
+        # What may be a short query is not refused early: those have a queue of their own.
+        full = self._service.admission.full_queues() if desk in (Desk.LONG, Desk.OFFLINE) else ()
+        if desk is not Desk.LOOP:
+            self._watch_client()
+        envelope = envelope._replace(full=full, guess=offline)
+        return await loaded.clerks.prepare(desk, self._endpoint.path, envelope, chunks)
 
     async def _send(self, send: Send, start: dict[str, object], body: bytes | memoryview) -> None:
         self.waiting_since = monotonic()
@@ -162,8 +173,3 @@ class Exchange:
         self._task.uncancel()
         why, self._interruption = self._interruption, None
         return why or Refusal(Fault.UNAVAILABLE, "the server is stopping; try again")
-
-
-def _says_online(chunks: list[bytes]) -> bool:
-    head, tail = chunks[0][:_ENDS], b"".join(chunk[-_ENDS:] for chunk in chunks[-3:])
-    return bool(_SAYS_ONLINE.search(head) or _SAYS_ONLINE.search(tail))

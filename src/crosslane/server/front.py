@@ -43,7 +43,9 @@ class Front:
         scope["app"] = self  # so that the router raises its errors
         is_get, headers = scope["method"] in ("GET", "HEAD"), []
         try:
-            if self._key is not None and not (is_get and scope["path"] in HEALTH_PATHS):
+            # Under /models, the answer would tell anyone which names are served.
+            is_open = is_get and prefixes.model is None and scope["path"] in HEALTH_PATHS
+            if self._key is not None and not is_open:
                 self._check_key(scope, is_get)
             await self._router(scope, receive, send)
             return

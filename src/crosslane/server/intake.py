@@ -17,6 +17,7 @@ from crosslane.program import Batch, Floats, Ints
 from crosslane.program._rows import deliver
 from crosslane.server.catalog import Catalog
 from crosslane.server.faults import Fault, Refusal
+from crosslane.server.settings import Limits
 
 MAX_TOKENS = 2**22  # in one request
 MAX_NUMBERS = 2**25  # in one reply
@@ -48,6 +49,11 @@ class Envelope(NamedTuple):
     offline_url: bool
     size: int
     full: tuple[tuple[str, bool], ...]  # the queues with no room, by model and whether offline
+    guess: bool | None = None  # whether it was taken for offline, if that has to be right
+
+
+class Misjudged(Exception):
+    """The request's priority is not the one that was guessed."""
 
 
 @dataclass(slots=True)
@@ -84,8 +90,8 @@ class Job:
     finish: Callable[[Catalog, Sequence[Floats]], bytes | memoryview]
 
 
-def is_offline_by_default(catalog: Catalog, offline_url: bool, size: int, scores: bool) -> bool:
-    return offline_url or size > catalog.limits.offline_above * (SCORING_ALLOWANCE if scores else 1)
+def is_offline_by_default(limits: Limits, offline_url: bool, size: int, scores: bool) -> bool:
+    return offline_url or size > limits.offline_above * (SCORING_ALLOWANCE if scores else 1)
 
 
 def queue_is_full(model: str, offline: bool) -> Refusal:
@@ -104,13 +110,15 @@ class Intake:
         self._inputs = self._characters = self._truncated = 0
 
     def open(self, request: Routed, task: Task | None, scores: bool = False) -> Interface:
-        named, offline_url, size, full = self.envelope
+        named, offline_url, size, full, guess = self.envelope
         self.model = model = self.catalog.choose(named or request.model, task)
         if request.priority is not None:
             self._offline = request.priority > 0
         else:
-            by_default = is_offline_by_default(self.catalog, offline_url, size, scores)
+            by_default = is_offline_by_default(self.catalog.limits, offline_url, size, scores)
             self._offline = by_default or request.service_tier == "flex"
+        if guess not in (None, self._offline):
+            raise Misjudged
         if task is not None and (model.name, self._offline) in full:
             raise queue_is_full(model.name, self._offline)
         return model
@@ -242,4 +250,4 @@ def _as_items(inputs: Inputs) -> Sequence[str | list[int]]:
 
 
 def _empty(index: int) -> Refusal:
-    return Refusal(Fault.EMPTY, f"input {index} is empty; leave it out")
+    return Refusal(Fault.EMPTY, f"text {index} is empty; leave it out")

@@ -18,11 +18,13 @@ import uvloop
 from crosslane import __version__
 from crosslane.errors import InputError
 from crosslane.server.app import build
+from crosslane.server.connections import Sweeper
 from crosslane.server.monitoring.logs import Log
 from crosslane.server.service import Loaded, Service
 from crosslane.server.settings import Settings
 
 _KEEP_ALIVE = 75  # seconds: longer than proxies and clients keep a connection, so they close first
+_QUIET, _SWEEP_EVERY = 80, 10  # seconds
 _BACKLOG = 4096
 _LAST_WORDS = 2  # seconds, in which interrupted requests are told so
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -105,12 +107,17 @@ async def _run(service: Service, listener: socket.socket, url: str) -> bool:
         loop.call_later(1, tick)
         service.tick()
 
+    def sweep(sweeper: Sweeper) -> None:
+        loop.call_later(_SWEEP_EVERY, sweep, sweeper)
+        sweeper.sweep(server.server_state.connections, loop.time())
+
     for number in _STOP_SIGNALS:
         if signal.getsignal(number) is not signal.SIG_IGN:
             loop.add_signal_handler(number, drain)
     loading = asyncio.wrap_future(_load_aside(service))
     loading.add_done_callback(open_)
     tick()
+    sweep(Sweeper(_QUIET))
     await server.serve([listener])
     if loading.done():
         loading.result().clerks.close()

@@ -53,7 +53,7 @@ Helpers = Annotated[
     Option(
         metavar="N",
         help="Processes that parse and tokenize large offline requests. Online ones get half as "
-        "many.",
+        "many, and one more.",
     ),
 ]
 StandBy = Annotated[

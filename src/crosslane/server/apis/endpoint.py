@@ -28,6 +28,7 @@ class Endpoint:
     replies: tuple[Any, ...]
     prepare: Callable[[Intake, Body], Job]
     scores: bool = False  # it may rank documents for a query, which somebody waits for
+    runs_model: bool = True
 
 
 def parse(body: Body, shape: type[T]) -> T:

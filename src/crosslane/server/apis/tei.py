@@ -61,7 +61,7 @@ class SimilarityRequest(Routed, kw_only=True):
 class _AnyRequest(Struct):
     model: str | None = None
     query: str | None = None
-    parameters: Raw = field(default_factory=Raw)
+    parameters: dict[str, Raw] | None = None
     inputs: Raw = field(default_factory=Raw)
 
 
@@ -169,7 +169,7 @@ def _by_shape(intake: Intake, body: Body) -> Job:
         model = catalog.find(intake.envelope.model or request.model)
         kinds = {bool(each.labels) for each in ([model] if model else catalog.models.values())}
         # If either could be meant: `huggingface_hub` sends parameters only to classify.
-        classifies = bool(request.parameters) if len(kinds) > 1 else kinds.pop()
+        classifies = request.parameters is not None if len(kinds) > 1 else kinds.pop()
         prepare = _predict if classifies else _embed
     return prepare(intake, body)
 

@@ -77,6 +77,9 @@ def _decode(intake: Intake, body: Body) -> Job:
 
 
 ENDPOINTS = [
-    Endpoint("/tokenize", "Texts to tokens", (TokenizeRequest,), (list[list[Token]],), _tokenize),
-    Endpoint("/decode", "Token ids to texts", (DecodeRequest,), (list[str],), _decode),
+    Endpoint(path, summary, (request,), (reply,), prepare, runs_model=False)
+    for path, summary, request, reply, prepare in (
+        ("/tokenize", "Texts to tokens", TokenizeRequest, list[list[Token]], _tokenize),
+        ("/decode", "Token ids to texts", DecodeRequest, list[str], _decode),
+    )
 ]
