@@ -8,7 +8,8 @@ from functools import cache
 import pytest
 
 import crosslane
-from crosslane.backends import list_devices
+from crosslane.backends import Lane, list_devices
+from tests.engine.watching import Lanes
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,13 @@ def target(request):
     if precision not in _first_device(device).precisions:
         pytest.skip(f"this machine's {device} has no {precision}")
     return Target(device, precision)
+
+
+@pytest.fixture
+def lanes(monkeypatch):
+    lanes = Lanes(Lane.run_timed)
+    monkeypatch.setattr(Lane, "run_timed", lambda *args, **named: lanes.run_timed(*args, **named))
+    return lanes
 
 
 @pytest.fixture(scope="session")

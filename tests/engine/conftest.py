@@ -6,9 +6,8 @@ from threading import Event, Thread
 import pytest
 
 import crosslane
-from crosslane.backends import Lane
 from crosslane.engine import calibration
-from tests.engine.watching import PATIENCE, QUICK, Lanes, stations, until, until_idle
+from tests.engine.watching import PATIENCE, QUICK, stations, until, until_idle
 
 
 @pytest.fixture(scope="session")
@@ -33,13 +32,6 @@ def deploy(tiny, brief_calibration):
             return models.enter_context(crosslane.load(folder, device, precision, 1, **options))
 
         yield deploy
-
-
-@pytest.fixture
-def lanes(monkeypatch):
-    lanes = Lanes(Lane.run_timed)
-    monkeypatch.setattr(Lane, "run_timed", lambda *args, **named: lanes.run_timed(*args, **named))
-    return lanes
 
 
 @pytest.fixture

@@ -11,14 +11,13 @@ from threading import Event, Semaphore
 import numpy as np
 import pytest
 
-from crosslane.backends import Lane
 from crosslane.engine.packing import Packer
 from crosslane.server import service as service_module
 from crosslane.server.clerks import Clerks
 from crosslane.server.connections import Sweeper
 from crosslane.server.intake import Ending
 from crosslane.server.triage import Desk
-from tests.engine.watching import BULK, PATIENCE, Lanes, assert_close, until
+from tests.engine.watching import BULK, PATIENCE, assert_close, until
 from tests.helpers.errands import whoami
 from tests.server.inside import serving_inside
 
@@ -35,13 +34,6 @@ def start(folders):
 def shared_inside(folders):
     with serving_inside(folders) as server:
         yield server
-
-
-@pytest.fixture
-def lanes(monkeypatch):
-    lanes = Lanes(Lane.run_timed)
-    monkeypatch.setattr(Lane, "run_timed", lambda *args, **named: lanes.run_timed(*args, **named))
-    return lanes
 
 
 @pytest.fixture
