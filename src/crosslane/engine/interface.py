@@ -1,5 +1,6 @@
 """What a model takes and gives, apart from where it runs. A helper process can hold a copy."""
 
+from hashlib import sha256
 from typing import Literal
 
 import numpy as np
@@ -15,9 +16,13 @@ from crosslane.program import Floats, Pooling
 
 Task = Literal["embed", "rerank", "classify", "prefilter"]
 
+_SAMPLE = "The Café's 42 lighthouses, understood?"
+
 
 class Interface:
-    def __init__(self, name: str, precision: str, signature: Signature, modules: Modules) -> None:
+    def __init__(
+        self, name: str, precision: str, signature: Signature, modules: Modules, weights: bytes
+    ) -> None:
         self.name, self.precision, self.signature = name, precision, signature
         self.packer = packer = Packer(signature.tokenization, signature.position_pad)
         self.labels = signature.labels
@@ -31,6 +36,10 @@ class Interface:
             for name, text in _prompts(modules).items()
         }
         self._normalize = modules.normalize
+        # The same on any device. Interrupted work goes on only with a model that has the same.
+        sample = packer.pack_texts([_SAMPLE]).batch.tokens.tolist()
+        rest = sample, self.width, self._normalize, [*self.prompts.items()], self.labels
+        self.digest = sha256(weights + ascii(rest).encode()).hexdigest()[:32]
 
     def can(self, task: Task) -> bool:
         if task == "rerank" or (task == "classify" and self.signature.regression):

@@ -101,4 +101,6 @@ class Devices:
         options = {"may_skip": self._may_skip, "keep_all": keep_all}
         deployment = deploy(name, program, self._backends, plan, max_queue, **options)
         precision = deployment.backends[0].precision
-        return deployment, Interface(name, precision, signature, checkpoint.modules)
+        return deployment, Interface(
+            name, precision, signature, checkpoint.modules, program.digest()
+        )
