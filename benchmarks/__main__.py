@@ -11,6 +11,7 @@ from benchmarks.pipeline.series import Series
 from benchmarks.preemption.series import Series as PreemptionSeries
 from benchmarks.processes import Launcher
 from benchmarks.races import Race, Track
+from benchmarks.ray_rate import Series as RaySeries
 from benchmarks.report import Report
 from benchmarks.results import Figure, Key, Target
 from benchmarks.serving.series import Series as ServingSeries
@@ -55,7 +56,7 @@ class Benchmark:
                 self._scaling()
             elif suite in suites.STARTUP_SUITES:
                 self._startup(suite)
-        for kind in (Series, PreemptionSeries, ServingSeries):
+        for kind in (Series, PreemptionSeries, ServingSeries, RaySeries):
             series = kind(self._options, self._launcher, self._report, self._has_gpu)
             series.run(chosen, self._checkpoints)
         figures = self._report.figures.values()

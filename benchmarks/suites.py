@@ -29,6 +29,7 @@ SERVING_SUITES = ("serving-overhead", "serving-tail", "serving-bulk", "serving-s
 SUITES = (
     *(*CPU_SUITES, *GPU_SUITES, "scaling", *STARTUP_SUITES),
     *(*PIPELINE_SUITES, *PREFILTER_SUITES, *PREEMPTION_SUITES, *SERVING_SUITES),
+    "ray",
 )
 # The soak takes ten minutes and more, so it runs only when it or its group is named.
 DEFAULT_SUITES = tuple(suite for suite in SUITES if suite != "serving-soak")
