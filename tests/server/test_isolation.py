@@ -166,8 +166,8 @@ MEDIUM, PAD = BULK[:50], "x" * 5000
     ],
 )
 def test_who_reads_and_writes_a_request(shared_inside, monkeypatch, path, body, desks):
-    asked, ask = [], Clerks._ask
-    monkeypatch.setattr(Clerks, "_ask", lambda *args: asked.append(args[1].name) or ask(*args))
+    asked, ask = [], Clerks.ask
+    monkeypatch.setattr(Clerks, "ask", lambda *args: asked.append(args[1].name) or ask(*args))
     assert shared_inside.post(path, **body).status_code == 200
     assert asked == desks
 

@@ -1,6 +1,7 @@
 """The post-norm encoder of BERT and its kin, with an embedding or a classification head."""
 
 from dataclasses import dataclass, replace
+from hashlib import sha256
 
 import numpy as np
 
@@ -42,6 +43,7 @@ class Signature:
     multi_label: bool
     regression: bool  # the head gives quantities, not the logits of classes
     other_head: str | None  # what the checkpoint's head is for, if it is one that is not run
+    weights_digest: bytes
 
 
 def build_encoder(checkpoint: Checkpoint) -> tuple[Program, Signature]:
@@ -75,6 +77,7 @@ def build_encoder(checkpoint: Checkpoint) -> tuple[Program, Signature]:
         multi_label=problem == "multi_label_classification",
         regression=problem == "regression",
         other_head=None if modules.pooling or labels else next(others, None),
+        weights_digest=sha256(b"".join(each.sample() for each in encoder.sources)).digest(),
     )
     return encoder.builder.build(), signature
 
@@ -131,6 +134,7 @@ class _Encoder:
         if self._width % self._heads:
             raise config.error(f"{family.width} must be a multiple of {family.heads}; correct it")
         self._weights = checkpoint.read_weights()
+        self.sources = [self._weights]
 
     def body(self) -> Value:
         family, config = self._family, self._config
@@ -162,7 +166,7 @@ class _Encoder:
     def embedder(self, x: Value, modules: Modules) -> Value:
         x = self.builder.pool(x, *(modules.pooling or (Pooling.MEAN,)))
         for dense in modules.dense:
-            weights = Weights(dense.folder)
+            self.sources.append(weights := Weights(dense.folder))
             weight = weights.read("linear.weight", dense.width, x.width)
             bias = weights.read("linear.bias", dense.width) if dense.bias else None
             x = self.builder.linear(x, weight, bias, dense.activation)

@@ -16,6 +16,7 @@ from crosslane.program import Floats
 class Weights:
     def __init__(self, folder: Folder) -> None:
         self._source, paths = _find_files(folder)
+        self._samples: dict[str, bytes] = {}
         self._tensors: dict[str, tuple[Path, Any, str]] = {}
         for path in paths:
             file = _open(path)
@@ -46,7 +47,13 @@ class Weights:
             )
         if header.get_dtype() == "BF16":
             import_module("ml_dtypes")  # gives NumPy the type
-        return np.asarray(file.get_tensor(stored), np.float32)
+        tensor = np.asarray(file.get_tensor(stored), np.float32)
+        self._samples[name] = tensor.reshape(-1)[:: tensor.size // 1024 | 1].tobytes()
+        return tensor
+
+    def sample(self) -> bytes:
+        """A spread of values from each tensor that has been read. Stored work depends on which."""
+        return b"".join(values for _, values in sorted(self._samples.items()))
 
 
 def _find_files(folder: Folder) -> tuple[Path, list[Path]]:

@@ -20,9 +20,7 @@ _SAMPLE = "The Café's 42 lighthouses, understood?"
 
 
 class Interface:
-    def __init__(
-        self, name: str, precision: str, signature: Signature, modules: Modules, weights: bytes
-    ) -> None:
+    def __init__(self, name: str, precision: str, signature: Signature, modules: Modules) -> None:
         self.name, self.precision, self.signature = name, precision, signature
         self.packer = packer = Packer(signature.tokenization, signature.position_pad)
         self.labels = signature.labels
@@ -36,10 +34,11 @@ class Interface:
             for name, text in _prompts(modules).items()
         }
         self._normalize = modules.normalize
-        # The same on any device. Interrupted work goes on only with a model that has the same.
-        sample = packer.pack_texts([_SAMPLE]).batch.tokens.tolist()
-        rest = sample, self.width, self._normalize, [*self.prompts.items()], self.labels
-        self.digest = sha256(weights + ascii(rest).encode()).hexdigest()[:32]
+        # Stored work goes on only with a model that has the same, so it must not change with the
+        # device, or from one release to the next.
+        ids, pooling = packer.reader.ids([_SAMPLE]), [mode.name for mode in self.pooling]
+        rest = ids, pooling, packer.max_length, self.width, self._normalize, [*self.prompts.items()]
+        self.digest = sha256(signature.weights_digest + ascii(rest).encode()).hexdigest()[:32]
 
     def can(self, task: Task) -> bool:
         if task == "rerank" or (task == "classify" and self.signature.regression):

@@ -101,6 +101,4 @@ class Devices:
         options = {"may_skip": self._may_skip, "keep_all": keep_all}
         deployment = deploy(name, program, self._backends, plan, max_queue, **options)
         precision = deployment.backends[0].precision
-        return deployment, Interface(
-            name, precision, signature, checkpoint.modules, program.digest()
-        )
+        return deployment, Interface(name, precision, signature, checkpoint.modules)

@@ -10,7 +10,6 @@ import subprocess
 import sys
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
 from pickle import PickleBuffer
 from queue import SimpleQueue
 from socket import socketpair
@@ -25,8 +24,8 @@ from crosslane.helpers.shared import Shared
 T = TypeVar("T")
 
 _PROGRAM = (
-    "import sys; sys.path[:] = sys.argv[2:]; "
-    "from crosslane.helpers.errands import serve; serve(int(sys.argv[1]))"
+    "import sys; sys.path[:] = sys.argv[3:]; "
+    "from crosslane.helpers.errands import serve; serve(*map(int, sys.argv[1:3]))"
 )
 _SETTINGS = {
     "OPENBLAS_NUM_THREADS": "1",
@@ -53,9 +52,10 @@ class _Helper:
         try:
             for end in (self.link, theirs):
                 end.setblocking(True)  # whatever the program's default timeout is
+            arguments = theirs.fileno(), int(yielding), *sys.path
             # In its own process group it gets no Ctrl-C, and ends only when its parent is done.
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _PROGRAM, str(theirs.fileno()), *map(str, sys.path)],
+                [sys.executable, "-P", "-c", _PROGRAM, *map(str, arguments)],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
@@ -67,9 +67,6 @@ class _Helper:
             raise
         finally:
             theirs.close()
-        if yielding:
-            with suppress(OSError):  # a sandbox may refuse
-                os.sched_setscheduler(self.process.pid, os.SCHED_IDLE, os.sched_param(0))
         _helpers.add(self)
 
     def run(self, shared: Shared[Any], call: tuple[object, ...]) -> Any:

@@ -1,8 +1,6 @@
 """The Program, and the Builder that a model definition writes it with."""
 
-from dataclasses import dataclass, fields
-from enum import Enum
-from hashlib import sha256
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -21,8 +19,6 @@ from crosslane.program.ops import (
     Rows,
     Value,
 )
-
-_SAMPLED = 1024  # values of a weight
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,17 +44,6 @@ class Program:
         if not isinstance(embed, Embed):
             return None
         return len(embed.words), len(embed.types), len(embed.positions)
-
-    def digest(self) -> bytes:
-        """It tells two models apart, by their ops and a spread of values from every weight."""
-        hashed = sha256(b"%d" % self.max_length)
-        for op in self.ops:
-            for value in (getattr(op, field.name) for field in fields(op)):
-                if isinstance(value, np.ndarray):
-                    hashed.update(value.reshape(-1)[:: value.size // _SAMPLED | 1].tobytes())
-                elif isinstance(value, Enum | tuple):
-                    hashed.update(str(value).encode())
-        return hashed.digest()
 
 
 class Builder:

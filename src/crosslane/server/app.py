@@ -15,6 +15,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from crosslane.server.apis import ENDPOINTS, Endpoint
 from crosslane.server.apis.info import info
 from crosslane.server.apis.openai import ModelList, model_card
+from crosslane.server.batches.routes import OPERATIONS, Operation
 from crosslane.server.exchange import Exchange
 from crosslane.server.faults import Fault, Refusal
 from crosslane.server.front import HEALTH_PATHS, PREFIXES, Front
@@ -24,7 +25,7 @@ from crosslane.server.service import Service
 
 
 def build(service: Service) -> ASGIApp:
-    description = orjson.dumps(describe(guarded=service.settings.api_key is not None))
+    description = orjson.dumps(describe(service.settings))
 
     async def openapi(_service: Service, _request: Request) -> Response:
         return Response(description, media_type="application/json")
@@ -41,9 +42,13 @@ def build(service: Service) -> ASGIApp:
     }
     routes = [Route(path, _Post(service, e), methods=["POST"]) for path, e in ENDPOINTS.items()]
     routes += [Route(path, partial(view, service)) for path, view in views.items()]
+    routes += [
+        Route(each.path, partial(_batch_api, service, each), methods=[each.method])
+        for each in OPERATIONS
+    ]
     app: ASGIApp = Front(Router(routes, redirect_slashes=False), service)
     if origins := service.settings.cors_origins:
-        app = CORSMiddleware(app, origins, ["GET", "POST"], ["*"], expose_headers=["*"])
+        app = CORSMiddleware(app, origins, ["GET", "POST", "DELETE"], ["*"], expose_headers=["*"])
     return app
 
 
@@ -54,6 +59,10 @@ class _Post:
 
     def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         return Exchange(self.service, self.endpoint, scope, receive).serve(send)
+
+
+async def _batch_api(service: Service, operation: Operation, request: Request) -> Response:
+    return await operation.answer(service.batches(), request)
 
 
 async def _health(service: Service, _request: Request) -> Response:
@@ -99,7 +108,11 @@ async def _status(service: Service, request: Request) -> Response:
     if not math.isfinite(since):
         raise Refusal(Fault.VALUE, "since must be a number")
     headers = {"cache-control": "no-store"}
-    return Response(service.monitor.snapshot(since), headers=headers, media_type="application/json")
+    return Response(
+        service.monitor.snapshot(since, service.running_batch),
+        headers=headers,
+        media_type="application/json",
+    )
 
 
 def _json(reply: object) -> Response:

@@ -43,7 +43,7 @@ class Clerks:
     async def prepare(self, desk: Desk, path: str, envelope: Envelope, chunks: list[bytes]) -> Job:
         if desk is Desk.LOOP:
             return ENDPOINTS[path].prepare(Intake(self._catalog, envelope), b"".join(chunks))
-        return await self._ask(desk, _prepare, path, envelope, list(map(PickleBuffer, chunks)))
+        return await self.ask(desk, _prepare, path, envelope, list(map(PickleBuffer, chunks)))
 
     async def finish(self, job: Job, parts: Sequence[Floats]) -> bytes | memoryview:
         if isinstance(job.finish, Answer):
@@ -53,9 +53,9 @@ class Clerks:
         desk = desk_to_write(job.offline, job.numbers + 8 * job.inputs + sealed // 8)
         if desk is Desk.LOOP:
             return job.finish(self._catalog, parts)
-        return memoryview(await self._ask(desk, _finish, job.finish, parts))
+        return memoryview(await self.ask(desk, _finish, job.finish, parts))
 
-    async def _ask(self, desk: Desk, work: Callable[..., T], *arguments: object) -> T:
+    async def ask(self, desk: Desk, work: Callable[..., T], *arguments: object) -> T:
         """A helper may have been killed while it was idle, so a second one is tried."""
         pool = self._pools[desk]
         try:

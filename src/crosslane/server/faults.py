@@ -25,6 +25,7 @@ class Fault(_Wire, Enum):
     KEY = "invalid_api_key", 401, 401, "Validation"
     NO_MODEL = "model_not_found", 404, 404, "Validation"
     NO_ROUTE = "route_not_found", 404, 404, "Validation"
+    NO_OBJECT = "not_found", 404, 404, "Validation"
     METHOD = "method_not_allowed", 405, 405, "Validation"
     SLOW = "request_timeout", 408, 408, "Validation"
     SIZE = "request_too_large", 413, 413, "Validation"
@@ -52,7 +53,7 @@ def as_refusal(error: Exception) -> Refusal:
             return Refusal(Fault.NOT_FINITE, str(error))
         case InputError():
             return Refusal(Fault.VALUE, str(error))
-        case CrosslaneError():  # a device or a helper process
+        case CrosslaneError():  # a device, a helper process or the store
             return Refusal(Fault.UNAVAILABLE, str(error))
     return Refusal(Fault.BUG, "the server failed; its log has the cause, under this request's id")
 

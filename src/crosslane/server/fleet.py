@@ -72,8 +72,13 @@ class Fleet:
                         call.submit([part], is_all=False)  # so it is never run on the event loop
                         parts.append(await call.collect())
                     advance(part.token_count)
-        assert call.plan is not None
-        record.lane, record.computing = call.plan.name.removesuffix(" offline"), call.computed
+        _note(call, record)
+        return parts
+
+    async def run_offline(self, record: Record, batch: Batch) -> list[Floats]:
+        call = Call(self.models[record.model].deployment.at(offline=True))
+        parts = await _run_offline(call, batch, lambda _: None)
+        _note(call, record)
         return parts
 
     async def problem(self) -> str | None:
@@ -109,6 +114,12 @@ class Fleet:
                     except DeviceError:  # the plan now has the fault
                         pass
         return None
+
+
+def _note(call: Call, record: Record) -> None:
+    assert call.plan is not None
+    record.lane = call.plan.name.removesuffix(" offline")
+    record.computing += call.computed
 
 
 async def _run_offline(call: Call, batch: Batch, advance: Callable[[int], None]) -> list[Floats]:

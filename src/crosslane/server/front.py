@@ -8,9 +8,10 @@ from typing import NamedTuple
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from crosslane.errors import CrosslaneError
 from crosslane.server import replies
 from crosslane.server.catalog import spellings
-from crosslane.server.faults import Fault, Refusal, dialect_of
+from crosslane.server.faults import Fault, Refusal, as_refusal, dialect_of
 from crosslane.server.record import Record
 from crosslane.server.service import Service
 
@@ -49,8 +50,8 @@ class Front:
                 self._check_key(scope, is_get)
             await self._router(scope, receive, send)
             return
-        except Refusal as error:
-            refusal = Refusal(error.fault, error.message)
+        except CrosslaneError as error:
+            refusal = Refusal((why := as_refusal(error)).fault, why.message)
         except HTTPException as error:
             refusal = self._lost(error.status_code, scope["path"])
             headers = [(k.lower().encode(), v.encode()) for k, v in (error.headers or {}).items()]

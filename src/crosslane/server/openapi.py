@@ -1,5 +1,6 @@
 """The OpenAPI description, made from the same types that parse the requests."""
 
+import re
 from typing import Any
 
 from msgspec.json import schema_components
@@ -8,8 +9,11 @@ from crosslane import __version__
 from crosslane.server.apis import ENDPOINTS
 from crosslane.server.apis.info import Info
 from crosslane.server.apis.openai import ModelCard, ModelList
+from crosslane.server.batches.objects import BatchRequest
+from crosslane.server.batches.routes import OPERATIONS
 from crosslane.server.faults import COHERE, OPENAI, TEI, dialect_of
 from crosslane.server.front import HEALTH_PATHS
+from crosslane.server.settings import Settings
 
 _Json = dict[str, Any]
 
@@ -22,7 +26,26 @@ _VIEWS: dict[str, tuple[str, object]] = {
     "/metrics": ("Metrics for Prometheus", "text/plain"),
     "/status": ("The status page", "text/html"),
 }
-_NAME = {"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}
+_TEXT, _COUNT = {"type": "string"}, {"type": "integer", "minimum": 1}
+_FORM = {
+    "file": _TEXT | {"format": "binary"},
+    "purpose": {"enum": ["batch"]},
+    "expires_after[seconds]": _COUNT,
+}
+_UPLOAD = {
+    "multipart/form-data": {
+        "schema": {"type": "object", "properties": _FORM, "required": ["file", "purpose"]}
+    }
+}
+_LISTING: dict[str, _Json] = {
+    "/v1/files": {
+        "after": _TEXT,
+        "limit": _COUNT,
+        "order": {"enum": ["asc", "desc"]},
+        "purpose": _TEXT,
+    },
+    "/v1/batches": {"after": _TEXT, "limit": _COUNT},
+}
 _ABOUT = (
     "Every route also stands under /offline, where its work yields to all other requests, and "
     "under /models/NAME, which chooses the model. An integer `priority` in a body says the same: "
@@ -30,11 +53,13 @@ _ABOUT = (
 )
 
 
-def describe(guarded: bool) -> _Json:
+def describe(settings: Settings) -> _Json:
+    stored = OPERATIONS if settings.data_dir else []
     shapes = [
+        *(each.reply for each in stored if not isinstance(each.reply, str)),
         *(shape for each in ENDPOINTS.values() for shape in (*each.requests, *each.replies)),
         *(dialect.shape for dialect in (OPENAI, COHERE, TEI)),
-        *(Info, ModelList, ModelCard),
+        *(Info, ModelList, ModelCard, BatchRequest),
     ]
     found, components = schema_components(shapes, ref_template="#/components/schemas/{name}")
     schemas = dict(zip(shapes, found, strict=True))
@@ -58,18 +83,28 @@ def describe(guarded: bool) -> _Json:
         post = operation(path, endpoint.summary, content(*endpoint.replies))
         post["requestBody"] = {"required": True, **content(*endpoint.requests)}
         paths[path] = {"post": post}
-    for path, (summary, shape) in _VIEWS.items():
-        result = {"content": {shape: {}}} if isinstance(shape, str) else shape and content(shape)
-        get = paths.setdefault(path, {})["get"] = operation(path, summary, result or {})  # type: ignore[arg-type]
+    views = [("GET", path, *view) for path, view in _VIEWS.items()] + [each[:4] for each in stored]
+    for method, path, summary, shape in views:
+        result = (
+            {"content": {shape: {}}} if isinstance(shape, str) else content(shape) if shape else {}
+        )
+        view = paths.setdefault(path, {})[method.lower()] = operation(path, summary, result)
         if path in HEALTH_PATHS:
-            get["security"] = []
-        if "{name}" in path:
-            get["parameters"] = [_NAME]
+            view["security"] = []
+        for name in re.findall(r"{(\w+)}", path):
+            view["parameters"] = [{"name": name, "in": "path", "required": True, "schema": _TEXT}]
+    if stored:
+        paths["/v1/batches"]["post"]["requestBody"] = {"required": True, **content(BatchRequest)}
+        paths["/v1/files"]["post"]["requestBody"] = {"required": True, "content": _UPLOAD}
+        for path, names in _LISTING.items():
+            paths[path]["get"]["parameters"] = [
+                {"name": name, "in": "query", "schema": schema} for name, schema in names.items()
+            ]
     return {
         "openapi": "3.1.0",
         "info": {"title": "crosslane", "version": __version__, "description": _ABOUT},
         "paths": paths,
-        "security": [{"key": []}] if guarded else [],
+        "security": [{"key": []}] if settings.api_key else [],
         "components": {
             "schemas": components,
             "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},

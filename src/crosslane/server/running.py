@@ -7,7 +7,7 @@ import signal
 import socket
 from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from ipaddress import ip_address
 from resource import RLIMIT_NOFILE, getrlimit, setrlimit
 from threading import Thread
@@ -18,6 +18,7 @@ import uvloop
 from crosslane import __version__
 from crosslane.errors import InputError
 from crosslane.server.app import build
+from crosslane.server.batches.keeper import Keeper
 from crosslane.server.connections import Sweeper
 from crosslane.server.monitoring.logs import Log
 from crosslane.server.service import Loaded, Service
@@ -34,7 +35,11 @@ def serve(settings: Settings) -> None:
     """Returns once a signal has stopped it."""
     with suppress(OSError, ValueError):  # each connection is a file
         setrlimit(RLIMIT_NOFILE, (getrlimit(RLIMIT_NOFILE)[1],) * 2)
-    with _bind(settings.host, settings.port) as listener, Log() as log:
+    with (
+        closing(Keeper(settings.data_dir)) if settings.data_dir else nullcontext() as keeper,
+        _bind(settings.host, settings.port) as listener,
+        Log() as log,
+    ):
         host, port = listener.getsockname()[:2]
         url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         log.event("listening", url=url, version=__version__, pid=os.getpid())
@@ -44,7 +49,7 @@ def serve(settings: Settings) -> None:
             log.event(
                 "notice", "warning", message=f"anyone who can reach {url} can use it; set --api-key"
             )
-        was_loading = uvloop.run(_run(Service(settings, log), listener, url))
+        was_loading = uvloop.run(_run(Service(settings, log, keeper), listener, url))
         log.event("stopped")
     if was_loading:  # nothing can interrupt that thread, and it may be inside the GPU's driver
         os._exit(0)
@@ -119,6 +124,8 @@ async def _run(service: Service, listener: socket.socket, url: str) -> bool:
     tick()
     sweep(Sweeper(_QUIET))
     await server.serve([listener])
+    if service.runner is not None:
+        await service.runner.close()
     if loading.done():
         loading.result().clerks.close()
     return not loading.done()

@@ -7,6 +7,8 @@ from typing import Protocol
 
 from crosslane.backends.cpu import topology
 from crosslane.server.admission import Admission
+from crosslane.server.batches.keeper import Keeper
+from crosslane.server.batches.runner import Runner
 from crosslane.server.catalog import Catalog
 from crosslane.server.clerks import Clerks
 from crosslane.server.faults import Fault, Refusal
@@ -35,7 +37,7 @@ class Loaded:
 
 
 class Service:
-    def __init__(self, settings: Settings, log: Log) -> None:
+    def __init__(self, settings: Settings, log: Log, keeper: Keeper | None = None) -> None:
         self.settings, self.log, self.began = settings, log, int(time.time())
         cores = topology.default_threads()
         self.helpers = settings.helpers or min(max(cores // 4, 1), 4)
@@ -47,6 +49,8 @@ class Service:
         self.tasks: Sized = self.running  # the HTTP server's: those too that have yet to start
         self.monitor = Monitor(self.running)
         self.loaded: Loaded | None = None
+        self._keeper = keeper
+        self.runner: Runner | None = None
 
     def load(self) -> Loaded:
         """It takes seconds, so it is not for the event loop."""
@@ -61,6 +65,22 @@ class Service:
         self.monitor.watch({name: each.deployment for name, each in loaded.fleet.models.items()})
         devices = (each.deployment.backends[0].device for each in loaded.fleet.models.values())
         self.loaded, self._bulk_needs_cores = loaded, "cpu" in devices
+        if self._keeper is not None:
+            count = self.monitor.finished
+            self.runner = Runner(self._keeper, loaded.fleet, loaded.clerks, self.log, count)
+            self.runner.start()
+
+    def batches(self) -> Runner:
+        self.ready()
+        if self.runner is None:
+            raise Refusal(
+                Fault.NO_ROUTE, "this server keeps no files or batches; start it with --data-dir"
+            )
+        return self.runner
+
+    @property
+    def running_batch(self) -> Record | None:
+        return self.runner.working if self.runner else None
 
     def ready(self) -> Loaded:
         if self.loaded is None:
@@ -92,4 +112,4 @@ class Service:
 
     def _has_spare_core(self) -> bool:
         online, offline = self.admission.requests
-        return not online and not (offline and self._bulk_needs_cores)
+        return not online and not (self._bulk_needs_cores and (offline or self.running_batch))

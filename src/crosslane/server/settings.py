@@ -1,6 +1,7 @@
 """All that a server is told. This imports nothing heavy, so that the command's help can use it."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Settings:
     host: str = "127.0.0.1"
     port: int = 3000  # 0 takes any that is free
     api_key: str | None = field(default=None, repr=False)
+    data_dir: Path | None = None  # for files and batches
     cors_origins: tuple[str, ...] = ()
     limits: Limits = Limits()
     auto_truncate: bool = True

@@ -38,6 +38,7 @@ def serve(
     host: s.Host = Settings.host,
     port: s.Port = str(Settings.port),
     api_key: s.ApiKey = None,
+    data_dir: s.DataDir = None,
     cors_allow_origin: s.CorsAllowOrigin = None,
     max_body: s.MaxBody = f"{Limits.body / 2**20:g}MiB",
     max_inputs: s.MaxInputs = str(Limits.inputs),
@@ -71,6 +72,7 @@ def serve(
         host=values.host(origin("--host"), host),
         port=values.port(origin("--port"), port),
         api_key=None if api_key is None else values.key(origin("--api-key"), api_key),
+        data_dir=None if data_dir is None else values.folder("--data-dir", data_dir),
         cors_origins=values.web_origins(origin("--cors-allow-origin"), cors_allow_origin or []),
         limits=Limits(
             body=values.size(origin("--max-body"), max_body, least=1),

@@ -27,6 +27,10 @@ ApiKey = Annotated[
         help="Needed by every route but health. CROSSLANE_API_KEY keeps it out of `ps`.",
     ),
 ]
+DataDir = Annotated[
+    str | None,
+    Option(metavar="DIR", help="Where files and batches are kept. Their routes need it."),
+]
 CorsAllowOrigin = Annotated[
     list[str] | None,
     Option(metavar="ORIGIN", help="A site whose pages may call, or *. Repeat it for more."),

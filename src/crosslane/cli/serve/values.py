@@ -2,6 +2,7 @@
 
 import re
 from fractions import Fraction
+from pathlib import Path
 
 from crosslane.cli.job import from_shell
 from crosslane.errors import InputError
@@ -50,6 +51,12 @@ def host(origin: str, text: str) -> str:
     if not text.strip():  # which would bind every address
         raise InputError(f"{origin} is empty; give an address, such as 127.0.0.1 or 0.0.0.0")
     return text.strip().removeprefix("[").removesuffix("]") or text
+
+
+def folder(origin: str, text: str) -> Path:
+    if not text:  # as from a variable that is not set
+        raise InputError(f"{origin} is empty; name a folder")
+    return Path(text).absolute()
 
 
 def key(origin: str, text: str) -> str:

@@ -55,10 +55,12 @@ class Monitor:
     def metrics(self) -> tuple[bytes, str]:
         return b"".join([*self._traffic.lines(), generate_latest(self._registry)]), _CONTENT_TYPE
 
-    def snapshot(self, since: float) -> bytes:
+    def snapshot(self, since: float, batch: Record | None = None) -> bytes:
+        """`batch` is a job that is no request."""
         state, now = self._state, time.monotonic()
         devices, (requests, tokens) = state.devices.checked(), state.depth()
         jobs = [record for record in state.running if record.offline or record.tokens >= _LARGE]
+        jobs[:0] = [batch] if batch else []
         is_degraded = any(device.problem is not None for device in devices)
         report = {
             "state": "degraded" if is_degraded else "ready" if state.models else "loading",

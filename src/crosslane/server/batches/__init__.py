@@ -1,0 +1,1 @@
+"""OpenAI's Files and Batches APIs. docs/batches.md is their manual."""

@@ -1,0 +1,124 @@
+"""A block of a batch's lines, in a helper: from the input to tokens, and from rows to results."""
+
+import pickle
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from pickle import PickleBuffer
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+import orjson
+
+from crosslane.errors import InputError
+from crosslane.jobs.store import Progress
+from crosslane.jobs.store.store import MAX_PROBLEMS
+from crosslane.program import Batch, Floats
+from crosslane.server.apis import ENDPOINTS
+from crosslane.server.apis.endpoint import parse
+from crosslane.server.batches.survey import MAX_ID, Cut, Line, identify, lines
+from crosslane.server.catalog import Catalog
+from crosslane.server.faults import Fault, Refusal, as_refusal, dialect_of
+from crosslane.server.intake import Envelope, Intake, Job, too_large
+
+
+@dataclass(frozen=True)
+class Block:
+    batch_id: str
+    endpoint: str
+    model: str | None
+    path: Path
+    start: Cut
+    stop: int
+    repeats: list[bytes]  # as in a Survey
+    verdict: tuple[str, str] | None = None  # a code and a message for every line, in place of a run
+
+
+class _Entry(NamedTuple):
+    number: int
+    custom_id: str | None
+    outcome: Job | Refusal | tuple[str, str]
+    tokens: int = 0
+    group: int = 0  # the batch that it is in
+
+
+def prepare(catalog: Catalog, block: Block) -> tuple[list[Batch], Any]:
+    """The tokens to run, and sealed bytes for `finish`. Those pooled differently stay apart."""
+    groups: dict[int, list[Batch]] = {}
+    entries = []
+    for entry in _entries(catalog, block):
+        if isinstance(job := entry.outcome, Job) and (batch := job.batch) is not None:
+            groups.setdefault(batch.pool_from, []).append(batch)
+            entry = entry._replace(tokens=batch.token_count, group=[*groups].index(batch.pool_from))
+            job.batch = None
+        entries.append(entry)
+    return [Batch.joined(group) for group in groups.values()], PickleBuffer(pickle.dumps(entries))
+
+
+def finish(
+    catalog: Catalog, block: Block, sealed: bytes, groups: Sequence[list[Floats]]
+) -> Progress:
+    rows = [np.concatenate(parts) for parts in groups]
+    output, errors, tokens = [], [], 0
+    problems: list[dict[str, object]] = []
+    for number, custom_id, outcome, count, group in pickle.loads(sealed):
+        id_ = f"batch_req_{block.batch_id.removeprefix('batch_')}_{number}"
+        result = {"id": id_, "custom_id": custom_id, "response": None, "error": None}
+        if isinstance(outcome, Job):
+            own, rows[group] = rows[group][: outcome.inputs], rows[group][outcome.inputs :]
+            try:
+                body = orjson.Fragment(bytes(outcome.finish(catalog, [own])))
+            except InputError as error:
+                outcome = as_refusal(error)
+            else:
+                result["response"] = {"status_code": 200, "request_id": id_, "body": body}
+                output.append(orjson.dumps(result, option=orjson.OPT_APPEND_NEWLINE))
+                tokens += count
+                continue
+        if is_refused := isinstance(outcome, Refusal):
+            status, body = dialect_of(block.endpoint).error(outcome, id_)
+            result["response"] = {"status_code": status, "request_id": id_, "body": body}
+            outcome = outcome.fault.code, outcome.message
+        problem = {"code": outcome[0], "message": f"line {number}: {outcome[1]}", "line": number}
+        errors.append(orjson.dumps(result | {"error": problem}, option=orjson.OPT_APPEND_NEWLINE))
+        if is_refused and len(problems) < MAX_PROBLEMS:
+            problems.append(problem | {"param": None})
+    written: Any = [PickleBuffer(b"".join(each)) for each in (output, errors)]
+    counts = len(output), len(errors), tokens
+    return Progress(block.start.offset, block.stop, written[0], written[1], *counts, problems)
+
+
+def _entries(catalog: Catalog, block: Block) -> Iterator[_Entry]:
+    repeats = {
+        n: first for each in block.repeats for n, first in msgspec.msgpack.decode(each).items()
+    }
+    for (_, number), line, _ in lines(block.path, block.start, block.stop, catalog.limits.body):
+        if not line:
+            continue
+        custom_id = identify(line)
+        if number in repeats:  # it gives the id up, so that the id has one result
+            message = f"line {repeats[number]} has the same custom_id, {custom_id!r}; change one"
+            yield _Entry(number, None, Refusal(Fault.VALUE, message))
+        elif block.verdict is not None:
+            yield _Entry(number, custom_id, block.verdict)
+        else:
+            try:
+                yield _Entry(number, custom_id, _job(catalog, block, line))
+            except Exception as error:  # even a fault of ours fails only its line
+                yield _Entry(number, custom_id, as_refusal(error))
+
+
+def _job(catalog: Catalog, block: Block, text: bytes) -> Job:
+    if len(text) > catalog.limits.body:
+        raise too_large(len(text), catalog.limits.body, "bytes or more")
+    line = parse(text, Line)
+    if len(line.custom_id) > MAX_ID:
+        raise InputError(f"custom_id has more than {MAX_ID} characters; shorten it")
+    if line.method != "POST" or line.url not in (None, block.endpoint):
+        raise InputError(f"this batch takes only POST {block.endpoint}; correct method and url")
+    intake = Intake(catalog, Envelope(None, True, len(text), ()))
+    job = ENDPOINTS[block.endpoint].prepare(intake, memoryview(line.body))
+    if job.model != block.model:
+        raise InputError(f"this batch is for {block.model}; put {job.model} in a batch of its own")
+    return job
