@@ -162,6 +162,7 @@ def test_tokenize_counts_bytes(server):
 def test_info(server, folders):
     found = server.http.get("/info").json()
     assert found.pop("max_batch_tokens") >= MAX_LENGTH
+    assert found.pop("crosslane")["precision"] == "fp32"
     assert found == {
         "model_id": str(folders["embedder"]),
         "model_sha": None,

@@ -6,7 +6,7 @@ import typer
 
 from crosslane import __version__
 from crosslane.backends import list_devices
-from crosslane.cli import job
+from crosslane.cli import elsewhere, job
 from crosslane.cli import options as o
 from crosslane.cli.devices import as_json, as_text
 from crosslane.cli.loading import Loader
@@ -18,7 +18,7 @@ from crosslane.cli.serve import EPILOG, ServeCommand, serve
 from crosslane.engine import DEFAULT_OVERLAP
 from crosslane.errors import InputError
 from crosslane.jobs.reading import ReadOptions
-from crosslane.jobs.tasks import Classify, Embed, EmbedChunks, Rerank, Task
+from crosslane.jobs.tasks import Classify, Embed, EmbedChunks, Rerank
 
 app = typer.Typer(
     add_completion=False,
@@ -51,6 +51,8 @@ def embed(
     input_: o.Input = None,
     texts: o.Texts = None,
     output: o.Output = None,
+    rejects: o.Rejects = None,
+    restart: o.Restart = False,
     prompt: o.Prompt = None,
     prefix: o.Prefix = None,
     dimensions: o.Dimensions = None,
@@ -71,13 +73,15 @@ def embed(
     plan: o.Plan = "auto",
     gpu_memory: o.GpuMemory = None,
     trace: o.Trace = None,
+    server: o.Server = None,
+    ray: o.Ray = None,
 ) -> None:
     """Turn each text into a vector."""
     if prefix is not None:
         if prompt is not None:
             raise InputError("both --prompt and --prefix were given; leave one out")
         prefix = job.from_shell(prefix, "--prefix")
-    task: Task
+    task: Embed | EmbedChunks
     if long_text == "split":
         overlap = DEFAULT_OVERLAP if overlap is None else overlap
         task = EmbedChunks(prompt, prefix, dimensions, normalize, overlap)
@@ -87,7 +91,13 @@ def embed(
         raise InputError("--overlap is for chunks; add --long-text split, or leave it out")
     reading = ReadOptions(column, id_column, format_, encoding, delimiter, header_line, quoting)
     loader = Loader(model, device, precision, threads, revision, gpu_memory, plan)
-    job.run("Embedded", task, loader, job.choose_input(input_, texts, reading), output, trace)
+    ends = job.Ends(input_, texts, reading, output, rejects, restart, trace)
+    if ray is not None:
+        elsewhere.run_on_ray(ray, server, task, loader, ends)
+    elif server is not None:
+        job.run("Embedded", task, elsewhere.on_server(server, task, loader, trace), ends)
+    else:
+        job.run("Embedded", task, job.here(task, loader), ends)
 
 
 @app.command()
@@ -97,6 +107,8 @@ def rerank(
     input_: o.Input = None,
     texts: o.Texts = None,
     output: o.Output = None,
+    rejects: o.Rejects = None,
+    restart: o.Restart = False,
     raw: o.Raw = False,
     long_text: o.LongTextOption = "truncate",
     column: o.Column = None,
@@ -118,7 +130,8 @@ def rerank(
     task = Rerank(job.from_shell(query, "--query"), raw, long_text)
     reading = ReadOptions(column, id_column, format_, encoding, delimiter, header_line, quoting)
     loader = Loader(model, device, precision, threads, revision, gpu_memory, plan)
-    job.run("Scored", task, loader, job.choose_input(input_, texts, reading), output, trace)
+    ends = job.Ends(input_, texts, reading, output, rejects, restart, trace)
+    job.run("Scored", task, job.here(task, loader), ends)
 
 
 @app.command()
@@ -127,6 +140,8 @@ def classify(
     input_: o.Input = None,
     texts: o.Texts = None,
     output: o.Output = None,
+    rejects: o.Rejects = None,
+    restart: o.Restart = False,
     long_text: o.LongTextOption = "truncate",
     column: o.Column = None,
     id_column: o.IdColumn = None,
@@ -147,7 +162,8 @@ def classify(
     task = Classify(long_text)
     reading = ReadOptions(column, id_column, format_, encoding, delimiter, header_line, quoting)
     loader = Loader(model, device, precision, threads, revision, gpu_memory, plan)
-    job.run("Classified", task, loader, job.choose_input(input_, texts, reading), output, trace)
+    ends = job.Ends(input_, texts, reading, output, rejects, restart, trace)
+    job.run("Classified", task, job.here(task, loader), ends)
 
 
 app.command(cls=ServeCommand, epilog=EPILOG)(serve)

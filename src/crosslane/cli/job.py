@@ -2,36 +2,40 @@
 
 import ctypes
 import os
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from crosslane.cli.loading import Loader
-from crosslane.cli.outputs import ending_if_the_reader_leaves, tracing
+from crosslane.cli.outputs import ending_if_the_reader_leaves, keep_apart, tracing
 from crosslane.cli.terminal import progress_bar, say, summary
-from crosslane.errors import InputError
-from crosslane.jobs.reading import ReadOptions, Source, open_source, source_of
+from crosslane.errors import InputError, OutputError
+from crosslane.jobs.outputs import Targets, open_outputs
+from crosslane.jobs.reading import ReadOptions, Source, open_input, source_of
+from crosslane.jobs.resuming import describe
 from crosslane.jobs.runner import run_job
 from crosslane.jobs.tasks import Classify, Embed, EmbedChunks, Task
-from crosslane.jobs.writing import open_sink
+from crosslane.jobs.workers import About, Local, Worker
 
 _M_MMAP_THRESHOLD = -3  # from <malloc.h>
 
 
-def choose_input(
-    name: str | None, texts: list[str] | None, options: ReadOptions
-) -> AbstractContextManager[Source]:
-    if texts:
-        if name is not None:
-            raise InputError(f"both {name!r} and --text were given; quote the text, or drop one")
-        if options != ReadOptions():
-            raise InputError("--text takes no options for reading a file, such as --column")
-        return nullcontext(source_of([from_shell(text, "--text") for text in texts], "--text"))
-    if name is None and os.isatty(0):
-        raise InputError("there is no input; name a file, pipe one in, or give --text")
-    if options.delimiter in ("tab", r"\t"):
-        options = replace(options, delimiter="\t")
-    return open_source(_path(name), options)
+@dataclass
+class Ends:
+    """The flags that say what a job reads and writes."""
+
+    input: str | None
+    texts: list[str] | None
+    reading: ReadOptions
+    output: str | None
+    rejects: str | None
+    restart: bool
+    trace: str | None
+
+    def __post_init__(self) -> None:
+        if self.reading.delimiter in ("tab", r"\t"):
+            self.reading = replace(self.reading, delimiter="\t")
 
 
 def from_shell(argument: str, flag: str) -> str:
@@ -42,35 +46,70 @@ def from_shell(argument: str, flag: str) -> str:
         raise InputError(f"{flag} is not valid UTF-8; check the terminal's encoding") from None
 
 
-def run(
-    verb: str,
-    task: Task,
-    loader: Loader,
-    input_: AbstractContextManager[Source],
-    output: str | None,
-    trace: str | None,
-) -> None:
+@contextmanager
+def here(task: Task, loader: Loader) -> Iterator[Worker]:
+    with loader.load() as model:
+        yield Local(model, task)
+
+
+def run(verb: str, task: Task, working: AbstractContextManager[Worker], ends: Ends) -> None:
     """The model loads last, so that a mistake in a path or a column is reported at once."""
     _keep_memory_level()
-    path = _path(output)
+    targets = _targets(ends)
+    path, options = targets.output, describe(task, ends.reading)
+    chunked = isinstance(task, EmbedChunks)
     with (
         ending_if_the_reader_leaves(),
-        input_ as source,
-        tracing(trace, path, source.file),  # ends after the sink, so cannot cost the results
-        open_sink(path, source, chunked=isinstance(task, EmbedChunks)) as sink,
-        loader.load() as model,
+        _input(ends, targets) as source,
+        tracing(ends.trace, path, source.file),  # ends after the outputs, so cannot cost them
+        open_outputs(targets, source, options, chunked=chunked, restart=ends.restart) as outputs,
+        working as worker,
         progress_bar(source, shares_stdout=path is None) as show,
     ):
-        report = list(summary(verb, run_job(model, task, source, sink, show), source, model))
-        if isinstance(task, Classify) and path and path.suffix.lower() == ".npy":
-            report.insert(0, f"The columns are {', '.join(model.labels)}.")
-        prompt = task.prompt if isinstance(task, Embed | EmbedChunks) else None
-        if prompt is not None and not model.prompts[prompt]:
-            report.insert(
-                0, f"The model has no {prompt} prompt, so nothing was added; see --prefix."
-            )
+        tally = run_job(worker, source, outputs, show)
+        report = list(_remarks(task, worker.about, targets, source))
+        report += summary(verb, tally, source, worker, targets)
     for line in report:
         say(line)
+
+
+def _targets(ends: Ends) -> Targets:
+    if ends.rejects in ("", "-"):
+        raise OutputError("--rejects needs the name of a file, such as rejects.jsonl")
+    targets = Targets(_path(ends.output), _path(ends.rejects))
+    if targets.rejects:
+        output = targets.output
+        keep_apart(targets.rejects, output, "the output" if output else "standard output")
+        for other, role in [(_path(ends.trace), "the trace"), (targets.listing, "for file names")]:
+            if other:
+                keep_apart(targets.rejects, other, role)
+    return targets
+
+
+def _input(ends: Ends, targets: Targets) -> AbstractContextManager[Source]:
+    name, texts = ends.input, ends.texts
+    if texts:
+        if name is not None:
+            raise InputError(f"both {name!r} and --text were given; quote the text, or drop one")
+        if ends.reading != ReadOptions():
+            raise InputError("--text takes no options for reading a file, such as --column")
+        return nullcontext(source_of([from_shell(text, "--text") for text in texts], "--text"))
+    if name is None and os.isatty(0):
+        raise InputError("there is no input; name a file, pipe one in, or give --text")
+    if name == "":  # which Path takes for the current folder
+        raise InputError("INPUT is empty; name a file or a folder")
+    ours = targets.output, targets.rejects, targets.listing, _path(ends.trace)
+    return open_input(_path(name), ends.reading, bool(targets.rejects), [*filter(None, ours)])
+
+
+def _remarks(task: Task, about: About, targets: Targets, source: Source) -> Iterator[str]:
+    prompt = task.prompt if isinstance(task, Embed | EmbedChunks) else None
+    if prompt is not None and not about.prompts[prompt]:
+        yield f"The model has no {prompt} prompt, so nothing was added; see --prefix."
+    if isinstance(task, Classify) and targets.is_array:
+        yield f"The columns are {', '.join(about.labels)}."
+    if source.parts and targets.listing:
+        yield f"{targets.listing} says which rows come from which file."
 
 
 def _keep_memory_level() -> None:

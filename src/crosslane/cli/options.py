@@ -14,7 +14,8 @@ Input = Annotated[
     str | None,
     Argument(
         metavar="INPUT",
-        help="Text (one a line), CSV, TSV, JSON Lines or Parquet. - or none is standard input.",
+        help="Text (one a line), CSV, TSV, JSON Lines or Parquet, or a folder of such files. "
+        "- or none is standard input.",
     ),
 ]
 Texts = Annotated[
@@ -28,6 +29,27 @@ Output = Annotated[
         "-o",
         metavar="FILE",
         help="An .npy, .jsonl or .parquet file. Without it, JSON Lines go to standard output.",
+    ),
+]
+Rejects = Annotated[
+    str | None,
+    Option(metavar="FILE", help="Write bad rows to this JSON Lines file, and go on."),
+]
+Restart = Annotated[
+    bool, Option("--restart", help="Drop what a stopped job saved for this output, and start over.")
+]
+Server = Annotated[
+    str | None,
+    Option(
+        metavar="URL",
+        help="Have a running `crosslane serve` do it, as offline work. "
+        "Any key is taken from CROSSLANE_API_KEY.",
+    ),
+]
+Ray = Annotated[
+    str | None,
+    Option(
+        metavar="ADDRESS", help="Run on a Ray cluster, Parquet to Parquet. Needs the ray extra."
     ),
 ]
 

@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING
 from crosslane.cli.wording import count, listed, printable
 
 if TYPE_CHECKING:
-    from crosslane.engine import Model
+    from crosslane.jobs.outputs import Targets
     from crosslane.jobs.reading import Source
-    from crosslane.jobs.runner import Tally
+    from crosslane.jobs.tally import Tally
+    from crosslane.jobs.workers import Worker
 
 
 def say(message: str) -> None:
@@ -96,31 +97,39 @@ def counting_off(steps: Sequence[str]) -> Iterator[Callable[[], None]]:
         yield lambda: bar.update(job, advance=1, description=next(left, ""), refresh=True)
 
 
-def summary(verb: str, tally: Tally, source: Source, model: Model) -> Iterator[str]:
+def summary(
+    verb: str, tally: Tally, source: Source, worker: Worker, targets: Targets
+) -> Iterator[str]:
     origin = source.origin
+    if source.parts:
+        yield f"Read {count(len(source.parts), 'file')} in {origin.name}."
     yield from origin.decisions
     if origin.blanks:
+        file = origin.first_blank_in and f" of {origin.first_blank_in}"
         yield (
             f"Skipped {count(origin.blanks, 'blank line')}, starting at line "
-            f"{origin.first_blank}; blank lines have no row in the output."
+            f"{origin.first_blank}{file}; blank lines have no row in the output."
         )
+    if tally.resumed:
+        yield f"Resumed after {count(tally.resumed, 'text')}; the time and rate are of the rest."
+    if tally.rejected:
+        fate = "NaN" if targets.is_array else "nothing"
+        rows = count(tally.rejected, "row")
+        yield f"Rejected {rows}, for which the output has {fate}; see {targets.rejects}."
     if tally.empty_texts:
         yield f"Kept a row for {count(tally.empty_texts, 'empty text')}."
-    status = model.status()
-    for lane in status.lanes:
-        if lane.problem is not None:
-            yield f"The {lane.device} lane failed, and its work was done elsewhere: {lane.problem}"
-    used = {name for plan, batches in status.batches.items() if batches for name in plan.split("+")}
-    lanes = [lane for lane in status.lanes if lane.device in used] or status.lanes[:1]
-    devices = listed([f"{lane.device} in {lane.precision}" for lane in lanes])
-    chunks = f" as {tally.rows:,} chunks" if tally.rows != tally.texts else ""
-    limit = f" to {model.max_length:,} tokens" if tally.usage.truncated else ""
+    for device, problem in worker.failures().items():
+        yield f"The {device} lane failed, and its work was done elsewhere: {problem}"
+    devices = listed([f"{place} in {precision}" for place, precision in worker.places().items()])
+    texts = tally.texts - tally.rejected
+    chunks = f" as {tally.rows:,} chunks" if tally.rows != texts else ""
+    limit = f" to {worker.about.max_length:,} tokens" if tally.usage.truncated else ""
     yield (
-        f"{verb} {count(tally.texts, 'text')}{chunks} on {devices} "
+        f"{verb} {count(texts, 'text')}{chunks} on {devices} "
         f"({tally.seconds:.2f} s, {_rate(tally)}); {tally.usage.truncated:,} truncated{limit}."
     )
 
 
 def _rate(tally: Tally) -> str:
-    rate = tally.texts / tally.seconds if tally.seconds else 0
+    rate = (tally.texts - tally.resumed) / tally.seconds if tally.seconds else 0
     return f"{rate:,.{1 if 0 < rate < 10 else 0}f} texts/s"

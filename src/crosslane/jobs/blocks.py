@@ -21,7 +21,7 @@ class Blocks:
 
     def __init__(self, records: Iterator[Record]) -> None:
         self._records = records
-        self._limit = _LIGHTEST
+        self.limit = _LIGHTEST
 
     def __iter__(self) -> Iterator[list[Record]]:
         block: list[Record] = []
@@ -29,13 +29,13 @@ class Blocks:
         for record in self._records:
             block.append(record)
             weight += len(record[0]) + _ROW_WEIGHT
-            if weight >= self._limit:
+            if weight >= self.limit:
                 yield block
                 block, weight = [], 0
         if block:
             yield block
 
-    def took(self, seconds: float) -> None:
-        """Say how long the last block took."""
+    def took(self, seconds: float, limit: int | None = None) -> None:
+        """Say how long the last block took, or one that was cut at an earlier `limit`."""
         growth = _TARGET_SECONDS / max(seconds, _TARGET_SECONDS / _FASTEST_GROWTH)
-        self._limit = min(max(int(self._limit * growth), _LIGHTEST), _HEAVIEST)
+        self.limit = min(max(int((limit or self.limit) * growth), _LIGHTEST), _HEAVIEST)

@@ -1,54 +1,63 @@
-"""Takes every record of a source through a model and into a sink."""
+"""Takes every record of a source through a worker and into the outputs."""
 
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from threading import Thread
 
-from crosslane.engine import Model, Usage
-from crosslane.errors import TextError
+from crosslane.jobs.answering import Answer, answer
 from crosslane.jobs.blocks import Blocks
+from crosslane.jobs.outputs import Outputs
 from crosslane.jobs.reading import Record, Source
-from crosslane.jobs.tasks import Task
-from crosslane.jobs.writing import Sink
+from crosslane.jobs.tally import Tally
+from crosslane.jobs.workers import Worker
 
-
-@dataclass
-class Tally:
-    """A job so far."""
-
-    texts: int = 0
-    empty_texts: int = 0
-    rows: int = 0  # written: more than `texts` if long ones are split
-    seconds: float = 0.0
-    usage: Usage = field(default_factory=Usage)
+__all__ = ["Tally", "run_job"]
 
 
 def run_job(
-    model: Model, task: Task, source: Source, sink: Sink, on_progress: Callable[[Tally], None]
+    worker: Worker, source: Source, outputs: Outputs, on_progress: Callable[[Tally], None]
 ) -> Tally:
-    tally, origin = Tally(), source.origin
-
-    def process(block: list[Record]) -> None:
-        texts = [text for text, _, _ in block]
-        ids = [id_ for _, id_, _ in block] if source.has_ids else None
-        try:
-            results = task(model, texts, tally.usage)
-            sink.write(results, tally.texts, ids)
-        except TextError as error:
-            _, _, place = block[error.index]
-            raise origin.error(place, f"the text {error.reason}") from error
-        tally.texts += len(texts)
-        tally.empty_texts += texts.count("")
-        tally.rows += len(results.values)
-
-    process([])  # checks the task's options, and gives an empty input's output its shape
-    job_started = time.perf_counter()
-    blocks = Blocks(source.records)
-    for block in blocks:
-        block_started = time.perf_counter()
-        process(block)
-        now = time.perf_counter()
-        blocks.took(now - block_started)
-        tally.seconds = now - job_started
+    nothing = answer(worker, [], False)  # checks the task's options before saved work is touched
+    tally = outputs.begin(worker.about, nothing.results)
+    started = time.perf_counter()
+    for found in _answers(worker, Blocks(source.records), outputs.is_rejecting):
+        outputs.write(found, tally)
+        tally.seconds = time.perf_counter() - started
         on_progress(tally)
+    outputs.finish(tally)
     return tally
+
+
+def _answers(worker: Worker, blocks: Blocks, rejecting: bool) -> Iterator[Answer]:
+    """In the order of the blocks, however many are in flight."""
+    if worker.in_flight == 1:
+        for block in blocks:
+            started = time.perf_counter()
+            yield answer(worker, block, rejecting)
+            blocks.took(time.perf_counter() - started)
+        return
+    flying: deque[tuple[Future[Answer], int]] = deque()
+    for block in blocks:
+        flying.append((_launch(worker, block, rejecting), blocks.limit))
+        if len(flying) == worker.in_flight:
+            oldest, limit = flying.popleft()
+            yield (found := oldest.result())
+            blocks.took(found.seconds / worker.in_flight, limit)
+    for future, _ in flying:
+        yield future.result()
+
+
+def _launch(worker: Worker, block: list[Record], rejecting: bool) -> Future[Answer]:
+    """Not in a pool, whose threads would keep a stopped job waiting for the server."""
+    future: Future[Answer] = Future()
+
+    def work() -> None:
+        try:
+            future.set_result(answer(worker, block, rejecting))
+        except BaseException as error:
+            future.set_exception(error)
+
+    Thread(target=work, name="crosslane-request", daemon=True).start()
+    return future

@@ -1,20 +1,41 @@
 """Opens an input of any format as a stream of records."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+import os
+import stat
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
 
 from crosslane.jobs.reading.decoding import read_lines
 from crosslane.jobs.reading.delimited import read_table
+from crosslane.jobs.reading.folder import open_folder
 from crosslane.jobs.reading.guessing import guess_format
 from crosslane.jobs.reading.layout import SEARCHED_LINES
 from crosslane.jobs.reading.lines import read_json_lines, read_text
-from crosslane.jobs.reading.source import Format, Origin, ReadOptions, Record, Source
+from crosslane.jobs.reading.source import (
+    Bad,
+    Format,
+    Origin,
+    ReadOptions,
+    Record,
+    Source,
+    SourceError,
+)
 from crosslane.jobs.reading.stream import Stream, open_stream
 
-__all__ = ["Format", "ReadOptions", "Record", "Source", "open_source", "source_of"]
+__all__ = [
+    "Bad",
+    "Format",
+    "ReadOptions",
+    "Record",
+    "Source",
+    "SourceError",
+    "open_input",
+    "open_source",
+    "source_of",
+]
 
 _SUFFIXES = {
     ".csv": Format.CSV,
@@ -34,10 +55,21 @@ _READERS = {
 _PARQUET_START = b"PAR1\x15"
 
 
+def open_input(
+    path: Path | None, options: ReadOptions, rejecting: bool, ours: Collection[Path]
+) -> AbstractContextManager[Source]:
+    """A file, a pipe or a folder. `ours` are the files that the job writes."""
+    if path and os.path.isdir(path):  # noqa: PTH112 (Path's raises for some errors)
+        return open_folder(path, lambda file: open_source(file, options, rejecting), ours)
+    return open_source(path, options, rejecting)
+
+
 @contextmanager
-def open_source(path: Path | None, options: ReadOptions) -> Iterator[Source]:
+def open_source(
+    path: Path | None, options: ReadOptions, rejecting: bool = False
+) -> Iterator[Source]:
     """No path means standard input. A missing file or column is found at once."""
-    origin = Origin(str(path) if path else "standard input")
+    origin = Origin(str(path) if path else "standard input", rejecting=rejecting)
     with ExitStack() as stack:
         stream = stack.enter_context(open_stream(path, origin))
         if options.format is None and stream.head.startswith(_PARQUET_START):
@@ -63,6 +95,7 @@ def open_source(path: Path | None, options: ReadOptions) -> Iterator[Source]:
             records=chain(first, source.records),
             has_ids=options.id_column is not None,
             file=stream.status,
+            paths={"": path} if path and stat.S_ISREG(stream.status.st_mode) else {},
         )
 
 

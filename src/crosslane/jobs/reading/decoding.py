@@ -45,8 +45,9 @@ _ENDS_CAPITALS = re.compile(
 def read_lines(stream: Stream, encoding: str | None, origin: Origin) -> Iterator[str]:
     """Lines with their ends, which may be LF, CRLF or CR."""
     encoding = _choose_encoding(stream.head, encoding, origin)
-    errors = _FLAG_BAD_BYTES if encoding else "surrogateescape"
     try:
+        is_utf8 = encoding is None or codecs.lookup(encoding).name in ("utf-8", "utf-8-sig")
+        errors = "surrogateescape" if is_utf8 else _FLAG_BAD_BYTES
         text = io.TextIOWrapper(io.BufferedReader(stream), encoding or "utf-8", errors, newline="")
     except LookupError:
         raise InputError(
@@ -62,14 +63,20 @@ def read_lines(stream: Stream, encoding: str | None, origin: Origin) -> Iterator
                 if encoding is None:
                     line = guess.settle(line, number)
                 elif not _is_sound(line):
-                    raise origin.error(
-                        number, f"it is not valid {encoding}; mend it, or give the right --encoding"
-                    )
+                    cause = f"it is not valid {encoding}; mend it, or give the right --encoding"
+                    _let_through(number, cause, origin, is_safe=is_utf8)
                 line = line.removeprefix(_MARK)  # files joined with cat have one each
             if line:
                 yield line
     except UnicodeError as error:
         raise origin.error(None, f"it is not {encoding} ({error}); check --encoding") from error
+
+
+def _let_through(number: int, cause: str, origin: Origin, is_safe: bool) -> None:
+    """For the reader to reject. Only in UTF-8 can a bad byte not swallow a quote or a line end."""
+    if not (origin.rejecting and is_safe):
+        raise origin.error(number, cause)
+    origin.undecodable[number] = cause
 
 
 class _Utf8OrWindows:
@@ -92,9 +99,9 @@ class _Utf8OrWindows:
             self._decide(is_utf8, is_either, number)
         if is_utf8 != self._is_utf8:
             good, bad = (number, self._decided_at) if is_utf8 else (self._decided_at, number)
-            raise self._origin.error(
-                bad, f"it is not UTF-8, though line {good} is; mend it, or give the --encoding"
-            )
+            cause = f"it is not UTF-8, though line {good} is; mend it, or give the --encoding"
+            _let_through(bad, cause, self._origin, is_safe=self._is_utf8)
+            return line
         if is_utf8:
             return line
         western = data.decode("cp1252", "replace")

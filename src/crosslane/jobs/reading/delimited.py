@@ -26,8 +26,14 @@ def read_table(lines: Iterator[str], options: ReadOptions, origin: Origin) -> It
         if any(line.strip() for line in lines):
             raise origin.error(None, f"its first {len(head)} lines are blank; give --header-line")
         return
-    rows = _read_rows(islice(chain(head, lines), layout.start, None), layout, options, origin)
+    body: Iterator[str] = islice(chain(head, lines), layout.start, None)
+    raw: list[str] = []  # the lines of the latest row, if it may be rejected
+    rows = _read_rows(
+        _noting(body, raw) if origin.rejecting else body, raw, layout, options, origin
+    )
     first_line, names = first = next(rows, (layout.start + 1, []))
+    if options.header_line != 0 and (cause := _undecodable(first_line, raw, origin)):
+        raise origin.error(first_line, cause)
     column, header = options.text_column, names
     if options.header_line == 0:
         rows = chain([first], rows)
@@ -41,15 +47,29 @@ def read_table(lines: Iterator[str], options: ReadOptions, origin: Origin) -> It
 
     width = len(names)
     for line, cells in rows:
-        if len(cells) != width:
-            raise origin.error(line, _ragged(len(cells), width, first_line, layout))
-        if width > 1 and cells == header:
-            raise origin.error(line, "the header is repeated here; remove this line")
-        yield cells[text_at], None if id_at is None else cells[id_at], line
+        if origin.undecodable and (cause := _undecodable(line, raw, origin)):
+            yield origin.reject(line, cause, "".join(raw))
+        elif len(cells) != width:
+            yield origin.reject(line, _ragged(len(cells), width, first_line, layout), "".join(raw))
+        elif width > 1 and cells == header:
+            yield origin.reject(line, "the header is repeated here; remove this line", "".join(raw))
+        else:
+            yield cells[text_at], None if id_at is None else cells[id_at], line
+
+
+def _noting(lines: Iterator[str], raw: list[str]) -> Iterator[str]:
+    for line in lines:
+        raw.append(line)
+        yield line
+
+
+def _undecodable(line: int, raw: list[str], origin: Origin) -> str:
+    causes = [origin.undecodable.pop(number, "") for number in range(line, line + len(raw))]
+    return next(filter(None, causes), "")
 
 
 def _read_rows(
-    lines: Iterator[str], layout: Layout, options: ReadOptions, origin: Origin
+    lines: Iterator[str], raw: list[str], layout: Layout, options: ReadOptions, origin: Origin
 ) -> Iterator[tuple[int, list[str]]]:
     """The rows that are not blank, each with the line on which it starts."""
     reader = layout.parse(lines)
@@ -72,6 +92,7 @@ def _read_rows(
             else:
                 origin.skip_blank(line)
             line = following
+            raw.clear()
     except csv.Error as error:
         cause = "is followed by more text" if "expected after" in str(error) else "is never closed"
         raise origin.error(

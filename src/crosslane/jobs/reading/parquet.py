@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from crosslane.errors import InputError
-from crosslane.jobs.reading.source import Origin, ReadOptions, Record, Source
+from crosslane.jobs.reading.source import Bad, Origin, ReadOptions, Record, Source
 from crosslane.jobs.reading.stream import Stream
 
 _BATCH_ROWS = 256
@@ -96,11 +96,13 @@ class _Rows:
                 cause = "is finer than a microsecond"
             else:
                 cause = f"cannot be read ({error})"
-            raise self._origin.error(
-                row,
+            cause = (
                 f"the id, a {value.type}, {cause}; store the ids as strings or integers, "
-                "or choose another --id-column",
-            ) from error
+                "or choose another --id-column"
+            )
+            if self._origin.rejecting:
+                return Bad(cause)
+            raise self._origin.error(row, cause) from error
 
 
 def _value_type(column: Any) -> Any:

@@ -2,14 +2,30 @@
 
 import os
 import unicodedata
-from collections.abc import Callable, Iterator, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any
+from operator import itemgetter
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from crosslane.errors import InputError
 
 Record = tuple[str, Any, int]  # a text, its id, and its line (or row) counted from 1
+
+
+class SourceError(InputError):
+    """An input is at fault, rather than an option."""
+
+    cause: str  # the message, without the place
+
+
+@dataclass(frozen=True)
+class Bad:
+    """In place of an id, it marks a row that is rejected. The text is then the row as it stands."""
+
+    cause: str = field(repr=False)  # a saved digest must not depend on wording
 
 
 class Format(StrEnum):
@@ -50,10 +66,21 @@ class Origin:
     decisions: list[str] = field(default_factory=list)
     blanks: int = 0
     first_blank: int = 0
+    first_blank_in: str = ""  # the file, if this is a folder
+    rejecting: bool = False  # a bad row becomes a record with a Bad id, and is no error
+    undecodable: dict[int, str] = field(default_factory=dict)  # causes, for lines let through
 
-    def error(self, place: int | None, message: str) -> InputError:
+    def error(self, place: int | None, message: str) -> SourceError:
         where = self.name if place is None else f"{self.name}, {self.unit} {place}"
-        return InputError(f"{where}: {message}")
+        error = SourceError(f"{where}: {message}")
+        error.cause = message
+        return error
+
+    def reject(self, place: int, cause: str, raw: str) -> Record:
+        if not self.rejecting:
+            raise self.error(place, cause)
+        data = raw.rstrip("\r\n").encode(errors="surrogateescape")
+        return data.decode(errors="backslashreplace"), Bad(cause), place
 
     def skip_blank(self, line: int) -> None:
         self.blanks += 1
@@ -70,6 +97,14 @@ class Origin:
         return found[0]
 
 
+class Part(NamedTuple):
+    """One file of a folder."""
+
+    first_row: int
+    name: str  # within the folder
+    origin: Origin
+
+
 @dataclass
 class Source:
     """An open input. Its records can be read once."""
@@ -80,6 +115,31 @@ class Source:
     has_ids: bool = False
     id_type: Any = None  # the ids' Arrow type, if the input declares one
     file: os.stat_result | None = None
+    # What can be read again, by its name in the folder. A lone file has the name "".
+    paths: Mapping[str, Path] = field(default_factory=dict)
+    parts: Sequence[Part] = ()  # a folder's files, as far as they have been opened
+
+    def origin_of(self, row: int) -> Origin:
+        return self.parts[self._part_at(row)].origin if self.parts else self.origin
+
+    def name_of(self, row: int) -> str:
+        if self.parts:
+            return self.parts[self._part_at(row)].name
+        return str(self.paths.get("", self.origin.name))
+
+    def files_of(self, first_row: int, count: int) -> list[str] | None:
+        """The file of each of these rows, if this is a folder."""
+        if not self.parts:
+            return None
+        names: list[str] = []
+        while len(names) < count:
+            at = self._part_at(first_row + len(names))
+            end = self.parts[at + 1].first_row - first_row if at + 1 < len(self.parts) else count
+            names += [self.parts[at].name] * (min(end, count) - len(names))
+        return names
+
+    def _part_at(self, row: int) -> int:
+        return bisect_right(self.parts, row, key=itemgetter(0)) - 1
 
 
 def fold(name: str) -> str:

@@ -12,7 +12,7 @@ from crosslane.jobs.results import Results
 from crosslane.jobs.writing.destination import open_destination, reporting
 from crosslane.jobs.writing.encoders import Encoder, JsonLinesEncoder, NpyEncoder
 
-__all__ = ["Sink", "open_sink"]
+__all__ = ["Sink", "check_format", "choose_encoder", "open_sink"]
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,18 @@ class Sink:
 @contextmanager
 def open_sink(path: Path | None, source: Source, *, chunked: bool = False) -> Iterator[Sink]:
     """No path means JSON Lines on standard output. A file appears only if the block succeeds."""
-    suffix = path.suffix.lower() if path else ".jsonl"
+    check_format(path, source, chunked)
+    with open_destination(path, source.file) as file:
+        with reporting(path):
+            encoder = choose_encoder(path, file, source)
+        with closing(encoder):
+            yield Sink(path, encoder)
+            with reporting(path):
+                encoder.finish()
+
+
+def check_format(path: Path | None, source: Source, chunked: bool) -> None:
+    suffix = _suffix(path)
     if suffix not in (".npy", ".jsonl", ".parquet"):
         raise OutputError(f"cannot write {path}: end its name in .npy, .jsonl or .parquet")
     if suffix == ".npy" and (source.has_ids or chunked):
@@ -39,18 +50,17 @@ def open_sink(path: Path | None, source: Source, *, chunked: bool = False) -> It
             f"cannot write {path}: an .npy cannot hold {lost}; use .parquet or .jsonl"
         )
 
-    with open_destination(path, source.file) as file:
-        with reporting(path):
-            encoder = _encoder(suffix, file, source)
-        with closing(encoder):
-            yield Sink(path, encoder)
-            with reporting(path):
-                encoder.finish()
 
-
-def _encoder(suffix: str, file: BinaryIO, source: Source) -> Encoder:
-    if suffix == ".parquet":
+def choose_encoder(
+    path: Path | None, file: BinaryIO, source: Source, footers: BinaryIO | None = None
+) -> Encoder:
+    """It goes on from what `file` holds. Parquet also needs the `footers` of that."""
+    if _suffix(path) == ".parquet":
         from crosslane.jobs.writing.parquet import ParquetEncoder  # pyarrow is slow to import
 
-        return ParquetEncoder(file, source.id_type)
-    return NpyEncoder(file) if suffix == ".npy" else JsonLinesEncoder(file)
+        return ParquetEncoder(file, source.id_type, footers)
+    return NpyEncoder(file) if _suffix(path) == ".npy" else JsonLinesEncoder(file)
+
+
+def _suffix(path: Path | None) -> str:
+    return path.suffix.lower() if path else ".jsonl"

@@ -35,21 +35,53 @@ def reporting(path: Path | None) -> Iterator[None]:
 
 
 @contextmanager
-def open_destination(path: Path | None, source: os.stat_result | None) -> Iterator[BinaryIO]:
-    """No path means standard output. `source` is the input, which must not be written over."""
+def open_destination(
+    path: Path | None, source: os.stat_result | None, tag: str | None = None
+) -> Iterator[BinaryIO]:
+    """No path means standard output. `source` is the input, which must not be written over.
+
+    A caller that holds a lock gives a `tag`, so that kills do not pile up temporary files.
+    """
     with ExitStack() as stack:
         with reporting(path):
-            existing = _status(path)
-            regular = existing is None or stat.S_ISREG(existing.st_mode)
-            if regular and existing and source and os.path.samestat(existing, source):
-                raise _refusal(path, "it is the input; choose another name")
-            if path and regular:
-                file = stack.enter_context(_replacing(path, existing))
+            if is_replaced(path, source) and path:
+                file = stack.enter_context(_replacing(path, tag))
             else:
                 file = stack.enter_context(_streaming(path))
         yield file
         with reporting(path):
             stack.close()
+
+
+def is_replaced(path: Path | None, source: os.stat_result | None) -> bool:
+    """Whether this is a file, not a stream. One that must not be written is refused."""
+    with reporting(path):
+        existing = _status(path)
+    regular = existing is None or stat.S_ISREG(existing.st_mode)
+    if regular and existing and source and os.path.samestat(existing, source):
+        raise _refusal(path, "it is the input; choose another name")
+    if path and regular and existing and not os.access(path, os.W_OK):
+        raise _refusal(path, "it is read-only; change its permissions, or choose another name")
+    return regular and path is not None
+
+
+@contextmanager
+def open_in_place(path: Path) -> Iterator[BinaryIO]:
+    """To read and write, with what it holds. The caller syncs whatever it means to keep."""
+    file = os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+b", _BUFFER_BYTES)
+    try:
+        yield file
+    finally:
+        with suppress(OSError):
+            file.close()
+
+
+def take_permissions(file: BinaryIO, existing: os.stat_result) -> None:
+    with suppress(OSError):  # only root may give a file away
+        os.fchown(file.fileno(), -1, existing.st_gid)
+        os.fchown(file.fileno(), existing.st_uid, -1)
+    with suppress(OSError):  # some file systems have no modes
+        os.fchmod(file.fileno(), stat.S_IMODE(existing.st_mode))
 
 
 def _refusal(path: Path | None, message: str) -> OutputError:
@@ -72,19 +104,15 @@ def _streaming(path: Path | None) -> Iterator[BinaryIO]:
 
 
 @contextmanager
-def _replacing(path: Path, existing: os.stat_result | None) -> Iterator[BinaryIO]:
+def _replacing(path: Path, tag: str | None) -> Iterator[BinaryIO]:
     target = path.resolve()  # a link stays a link, and what it points to is replaced
-    if existing and not os.access(target, os.W_OK):
-        raise _refusal(path, "it is read-only; change its permissions, or choose another name")
-    temporary = target.with_name(f".{target.name[:40]}.{secrets.token_hex(6)}.tmp")
+    temporary = target.with_name(f".{target.name[:40]}.{tag or secrets.token_hex(6)}.tmp")
     try:
+        if tag:
+            temporary.unlink(missing_ok=True)
         with _closing(temporary.open("xb", _BUFFER_BYTES)) as file:
-            if existing:
-                with suppress(OSError):  # only root may give a file away
-                    os.fchown(file.fileno(), -1, existing.st_gid)
-                    os.fchown(file.fileno(), existing.st_uid, -1)
-                with suppress(OSError):  # some file systems have no modes
-                    os.fchmod(file.fileno(), stat.S_IMODE(existing.st_mode))
+            if existing := _status(path):
+                take_permissions(file, existing)
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -93,7 +121,7 @@ def _replacing(path: Path, existing: os.stat_result | None) -> Iterator[BinaryIO
         with suppress(OSError):
             temporary.unlink()
         raise
-    _sync_folder(target.parent)
+    sync_folder(target.parent)
 
 
 @contextmanager
@@ -107,7 +135,7 @@ def _closing(file: BinaryIO) -> Iterator[BinaryIO]:
             file.close()
 
 
-def _sync_folder(folder: Path) -> None:
+def sync_folder(folder: Path) -> None:
     """Make the rename last. The output is in place by now, so a refusal is no failure."""
     with suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)

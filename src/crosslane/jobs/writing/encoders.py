@@ -1,5 +1,6 @@
 """The seam for output formats, and the two that need no Arrow: .npy and JSON Lines."""
 
+import io
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -18,6 +19,9 @@ class Encoder(ABC):
     def write(self, results: Results, first_row: int, ids: Sequence[Any] | None) -> None:
         """`ids` has one entry per record of the block. A TextError counts records likewise."""
 
+    def settle(self) -> None:  # noqa: B027
+        """Write out what is held, so that a new encoder could go on from the end of the file."""
+
     def finish(self) -> None:  # noqa: B027
         """Complete the file."""
 
@@ -29,7 +33,7 @@ class NpyEncoder(Encoder):
     """NumPy leaves room in a header for the row count to grow, so it is rewritten in place."""
 
     def __init__(self, file: BinaryIO) -> None:
-        file.seek(0)  # a pipe fails now, not at the end
+        self._found = file.seek(0, io.SEEK_END)  # a pipe fails now, not at the end
         self._file = file
         self._rows = 0
         self._row_shape: tuple[int, ...] | None = None
@@ -38,16 +42,20 @@ class NpyEncoder(Encoder):
         if self._row_shape is None:
             self._row_shape = results.values.shape[1:]
             self._write_header()
+            if self._found:
+                row_bytes = 4 * int(np.prod(self._row_shape))
+                self._rows = (self._found - self._file.tell()) // row_bytes
+                self._file.seek(self._found)
         self._file.write(np.ascontiguousarray(results.values, "<f4").reshape(-1).data)
         self._rows += len(results.values)
 
     def finish(self) -> None:
-        self._file.seek(0)
         self._write_header()
 
     def _write_header(self) -> None:
         shape = (self._rows, *(self._row_shape or ()))
         header = {"descr": "<f4", "fortran_order": False, "shape": shape}
+        self._file.seek(0)
         np.lib.format.write_array_header_1_0(self._file, header)
 
 
@@ -63,6 +71,8 @@ class JsonLinesEncoder(Encoder):
         columns: dict[str, Any] = {"row": [first_row + i for i in index]}
         if ids is not None:
             columns["id"] = [_as_json(ids[i]) for i in index]
+        if results.files is not None:
+            columns["file"] = [results.files[i] for i in index]
         columns |= results.spans
         if results.labels:
             columns["label"] = results.best_labels()
@@ -77,11 +87,11 @@ class JsonLinesEncoder(Encoder):
 
 def _as_json(id_: Any) -> orjson.Fragment:
     try:
-        return orjson.Fragment(orjson.dumps(id_, default=_as_text))
+        return orjson.Fragment(orjson.dumps(id_, default=as_text))
     except TypeError:  # an integer beyond 64 bits, or half of a surrogate pair
-        return orjson.Fragment(json.dumps(id_, default=_as_text))
+        return orjson.Fragment(json.dumps(id_, default=as_text))
 
 
-def _as_text(value: Any) -> str:
+def as_text(value: Any) -> str:
     """Parquet has types that JSON lacks, such as decimals and bytes."""
     return value.hex() if isinstance(value, bytes) else str(value)

@@ -1,30 +1,31 @@
 """Parquet output, in row groups of a few megabytes."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from crosslane.errors import TextError
 from crosslane.jobs.results import Results
 from crosslane.jobs.writing.encoders import Encoder
+from crosslane.jobs.writing.row_groups import RowGroups
 
 # A row group waits in memory, so these also decide how soon memory levels off.
 _GROUP_BYTES = 4 << 20
 _GROUP_ROWS = 1 << 15
 
+_MISFITS = (pa.ArrowException, OverflowError, TypeError, ValueError)
 _ID_TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
 
 
 class ParquetEncoder(Encoder):
-    def __init__(self, file: BinaryIO, id_type: Any) -> None:
-        self._file = file
+    def __init__(self, file: BinaryIO, id_type: Any, footers: BinaryIO | None = None) -> None:
+        self._groups = RowGroups(file, footers)
         self._id_type = id_type
         self._id_type_is_declared = id_type is not None
-        self._writer: Any = None
+        if (saved := self._groups.schema) is not None and "id" in saved.names:
+            self._id_type = saved.field("id").type
         self._waiting: list[Any] = []
         self._rows = self._bytes = 0
 
@@ -33,6 +34,8 @@ class ParquetEncoder(Encoder):
         columns = {"row": _from_numpy(first_row + index)}
         if ids is not None:
             columns["id"] = self._id_array(ids, index.tolist())
+        if results.files is not None:
+            columns["file"] = pa.array([results.files[i] for i in index.tolist()], pa.string())
         for name, offsets in results.spans.items():
             columns[name] = _from_numpy(offsets.astype(np.int64))
         if results.labels:
@@ -46,42 +49,49 @@ class ParquetEncoder(Encoder):
         if self._bytes >= _GROUP_BYTES or self._rows >= _GROUP_ROWS:
             self._write_group()
 
-    def finish(self) -> None:
-        if self._waiting:
+    def settle(self) -> None:
+        if self._rows:
             self._write_group()
-        self._writer.close()
+        self._groups.end_stretch()
+
+    def finish(self) -> None:
+        if self._rows or self._groups.schema is None:
+            self._write_group()
+        self._groups.finish()
 
     def close(self) -> None:
-        if self._writer is not None:
-            with suppress(OSError, pa.ArrowException):
-                self._writer.close()
-            self._writer.is_open = False  # or its finalizer tries again, and prints the failure
+        self._groups.close()
 
     def _write_group(self) -> None:
         table = pa.concat_tables(self._waiting, promote_options="default")
-        if self._writer is None:
-            if "id" in table.column_names and self._id_type is None:
-                self._id_type = pa.string()
-                table = table.set_column(1, "id", table["id"].cast(self._id_type))
-            # Vectors hardly compress, and have neither repeats nor a useful least and greatest.
-            plain = [name for name in table.column_names if name != "embedding"]
-            self._writer = pq.ParquetWriter(
-                self._file,
-                table.schema,
-                compression=dict.fromkeys(plain, "snappy"),
-                use_dictionary=["label"],
-                write_statistics=plain,
-            )
+        if "id" in table.column_names and self._id_type is None:
+            self._id_type = pa.string()
+            table = table.set_column(1, "id", table["id"].cast(self._id_type))
         # A large block becomes several groups, as Arrow's scratch memory grows with a group.
         groups = max(self._bytes // _GROUP_BYTES, 1)
-        self._writer.write_table(table, row_group_size=self._rows // groups + 1)
+        self._groups.write(table, self._rows // groups + 1)
         self._waiting.clear()
         self._rows = self._bytes = 0
 
     def _id_array(self, ids: Sequence[Any], index: list[int]) -> Any:
         if not self._id_type_is_declared:
             self._infer_id_type(ids)
-        return pa.array([ids[i] for i in index], self._id_type or pa.null())
+        try:
+            return pa.array([ids[i] for i in index], self._id_type or pa.null())
+        except _MISFITS:  # a folder's later file need not have its first one's type
+            for i in index:
+                try:
+                    pa.array([ids[i]], self._id_type)
+                except _MISFITS:
+                    raise self._mixed(i, type(ids[i]).__name__) from None
+            raise
+
+    def _mixed(self, index: int, type_: object) -> TextError:
+        return TextError(
+            index,
+            f"has an id of type {type_} in a column of {self._id_type}; "
+            "give the ids one type, or write .jsonl instead",
+        )
 
     def _infer_id_type(self, ids: Sequence[Any]) -> None:
         """JSON ids may differ from line to line, but a Parquet column has one type."""
@@ -89,15 +99,11 @@ class ParquetEncoder(Encoder):
             if id_ is None:
                 continue
             type_ = _ID_TYPES.get(type(id_))
-            self._id_type = self._id_type or type_
             if type_ is None or not _fits(id_):
                 raise TextError(index, "has an id that Parquet cannot hold; write .jsonl instead")
-            if type_ is not self._id_type:
-                raise TextError(
-                    index,
-                    f"has an id of type {type_} in a column of {self._id_type}; "
-                    "give the ids one type, or write .jsonl instead",
-                )
+            self._id_type = self._id_type or type_
+            if type_ is not self._id_type and type_ != self._id_type:
+                raise self._mixed(index, type_)
 
 
 def _fits(id_: object) -> bool:

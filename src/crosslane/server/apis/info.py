@@ -5,10 +5,25 @@ from typing import Any, TypedDict
 from crosslane import __version__
 from crosslane.engine.interface import Interface
 from crosslane.program import Pooling
-from crosslane.server.settings import Settings
+from crosslane.server.settings import Settings, Source
 
 _DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 _POOLINGS = {Pooling.FIRST: "cls", Pooling.LAST: "last_token"}
+
+
+class Particulars(TypedDict):
+    """What `crosslane embed --server` needs, to get the vectors of a local run."""
+
+    digest: str
+    precision: str
+    dimensions: int
+    normalize: bool
+    prompts: dict[str, str]
+    default_prompt: str
+    pools_prompt: bool
+    empty_text_ids: list[int]
+    max_body_bytes: int
+    overrides: list[str]  # the server's flags that change the checkpoint's vectors
 
 
 class Info(TypedDict):
@@ -27,6 +42,7 @@ class Info(TypedDict):
     version: str
     sha: None
     docker_label: None
+    crosslane: Particulars
 
 
 def info(model: Interface, settings: Settings, batch_tokens: int, helpers: int) -> Info:
@@ -47,6 +63,28 @@ def info(model: Interface, settings: Settings, batch_tokens: int, helpers: int) 
         version=__version__,
         sha=None,
         docker_label=None,
+        crosslane=_particulars(model, source, settings),
+    )
+
+
+def _particulars(model: Interface, source: Source, settings: Settings) -> Particulars:
+    width, normalize = model.vector_options(None, None)
+    flags = {
+        "--pooling": source.pooling,
+        "--default-prompt": source.prompt,
+        "--default-prompt-name": source.prompt_name,
+    }
+    return Particulars(
+        digest=model.digest,
+        precision=model.precision,
+        dimensions=width,
+        normalize=normalize,
+        prompts={name: text for name, (text, _) in model.prompts.items() if name is not None},
+        default_prompt=model.prompts[None][0],
+        pools_prompt=model.pools_prompt,
+        empty_text_ids=[*model.packer.template.before, *model.packer.template.after],
+        max_body_bytes=settings.limits.body,
+        overrides=[flag for flag, value in flags.items() if value is not None],
     )
 
 

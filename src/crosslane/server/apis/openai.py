@@ -14,6 +14,7 @@ class EmbeddingsRequest(Truncating, kw_only=True):
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: Positive | None = None
     prompt_name: str | None = None
+    normalize: bool | None = None
 
 
 class Embedding(TypedDict):
@@ -53,7 +54,7 @@ def model_card(name: str, created: int) -> ModelCard:
 def _embeddings(intake: Intake, body: Body) -> Job:
     request = parse(body, EmbeddingsRequest)
     model = intake.open(request, "embed")
-    shape = model.vector_options(request.dimensions, True)
+    shape = model.vector_options(request.dimensions, request.normalize is not False)
     batch = intake.texts(request.input, request, request.prompt_name)
     as_base64 = request.encoding_format == "base64"
     return intake.job(batch, partial(_render, model.name, batch.token_count, as_base64), *shape)

@@ -1,0 +1,1 @@
+"""Has a running `crosslane serve` do a job's embedding, as offline work."""

@@ -1,0 +1,56 @@
+"""What does a job's task: a model in this process, or a server's."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from crosslane.engine import Model, Usage
+from crosslane.jobs.results import Results
+from crosslane.jobs.tasks import Task
+
+
+@dataclass(frozen=True)
+class About:
+    """The model behind a worker."""
+
+    digest: str
+    precision: str
+    max_length: int
+    prompts: Mapping[str, str]
+    labels: Sequence[str] = ()
+
+
+class Worker(Protocol):
+    about: About
+    in_flight: int  # blocks that it should be given at once, each from a thread
+
+    def __call__(self, texts: list[str], usage: Usage) -> Results:
+        """A call that raises adds nothing to `usage`."""
+
+    def places(self) -> dict[str, str]:
+        """Where the work was done, and in which precision."""
+
+    def failures(self) -> dict[str, str]:
+        """The devices that are out of use, and why."""
+
+
+class Local:
+    in_flight = 1
+
+    def __init__(self, model: Model, task: Task) -> None:
+        self.model, self._task = model, task
+        digest = model._interface.digest
+        self.about = About(digest, model.precision, model.max_length, model.prompts, model.labels)
+
+    def __call__(self, texts: list[str], usage: Usage) -> Results:
+        return self._task(self.model, texts, usage)
+
+    def places(self) -> dict[str, str]:
+        status = self.model.status()
+        used = {name for plan, count in status.batches.items() if count for name in plan.split("+")}
+        lanes = [lane for lane in status.lanes if lane.device in used] or status.lanes[:1]
+        return {lane.device: lane.precision for lane in lanes}
+
+    def failures(self) -> dict[str, str]:
+        lanes = self.model.status().lanes
+        return {lane.device: lane.problem for lane in lanes if lane.problem is not None}
