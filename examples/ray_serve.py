@@ -1,7 +1,7 @@
 """Embeddings from Ray Serve. In this folder:
 
-    serve run ray_serve:build model=sentence-transformers/all-MiniLM-L6-v2
-    curl localhost:8000 -d '["How long do you boil an egg?"]'
+serve run ray_serve:build model=sentence-transformers/all-MiniLM-L6-v2
+curl localhost:8000 -d '["How long do you boil an egg?"]'
 """
 
 from ray import serve

@@ -75,7 +75,10 @@ class Embedder:
             vectors = self._embed(self._model, _as_list(batch[self._column]), Usage()).values
         except TextError as error:
             # Ray cuts batches as it likes, so an index would mean nothing to the reader.
-            shown = [*[name for name in names if name != self._column][:_SHOWN_COLUMNS], self._column]
+            shown = [
+                *[name for name in names if name != self._column][:_SHOWN_COLUMNS],
+                self._column,
+            ]
             row = ", ".join(f"{name}={_show(batch[name], error.index)}" for name in shown)
             raise InputError(f"in the row with {row}: the text {error.reason}") from None
         if is_arrow:

@@ -4,8 +4,9 @@ import logging
 import os
 import signal
 import socket
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from unittest.mock import patch
 
 import ray
@@ -29,7 +30,8 @@ def connected(address: str) -> Iterator[None]:
         else:
             _init(found)
         signal.signal(signal.SIGTERM, on_term)  # Ray's own handler exits with another status
-        yield
+        with redirect_stdout(sys.stderr):  # for Ray's news of nodes that die
+            yield
     finally:
         ray.shutdown()
 

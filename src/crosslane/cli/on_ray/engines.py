@@ -16,7 +16,6 @@ from crosslane.cli.on_ray.worker import Job, Receipt, Worker
 from crosslane.errors import CrosslaneError, DeviceError, InputError
 
 _AT_ONCE = 2  # pieces in an engine: one is read or written while the other computes
-_RETRIES = 5  # of a piece, so that one that kills every worker ends the job
 
 
 def check_device(device: str) -> None:
@@ -50,7 +49,7 @@ class Engines:
         return cls(len(places), 0, min(_cpus_each(nodes[node], 0) for node in places))
 
     def run(self, job: Job, pieces: list[Piece]) -> Iterator[Receipt]:
-        """In any order."""
+        """In any order. Ray Data spreads the engines, restarts them, and retries their pieces."""
         if not self.gpus and job.loader.device == "auto":
             job = replace(job, loader=replace(job.loader, device="cpu"))
         context = ray.data.DataContext.get_current()
@@ -67,11 +66,8 @@ class Engines:
                 max_concurrent_calls_per_actor=_AT_ONCE,
                 enable_true_multi_threading=True,
             ),
-            scheduling_strategy="SPREAD",
             num_cpus=self.cpus,
             num_gpus=self.gpus,
-            max_restarts=-1,
-            max_task_retries=_RETRIES,
         )
         try:
             for batch in answers.iter_batches(batch_size=None, prefetch_batches=0):

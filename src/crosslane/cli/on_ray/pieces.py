@@ -1,5 +1,6 @@
 """The input: Parquet files, cut into pieces that an engine can read for itself."""
 
+import os
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -29,6 +30,7 @@ _TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa
 class File:
     name: str  # as the user knows it
     path: Path  # absolute
+    label: str | None  # for the `file` column, if the input is a folder
     rows: int
     text_column: str
     id_column: str | None
@@ -62,7 +64,7 @@ class Corpus:
                 "and leave out the options for other formats"
             )
         paths = list_files(path) if path.is_dir() else [path]
-        files = [_describe(each, options) for each in paths]
+        files = [_describe(each, path, options) for each in paths]
         if not files:
             raise InputError(f"{path} holds no files; name a folder of Parquet files")
         for file in files:
@@ -115,8 +117,10 @@ class Reader:
         row = piece.start
         try:
             while row < piece.stop:
-                if piece.file != self._file or not self._at <= row < self._group_end:
-                    self._open(piece.file, row)
+                if piece.file != self._file:
+                    self._open(piece.file)
+                if not self._at <= row < self._group_end:
+                    self._start_group(piece.file, row)
                 while self._at + len(self._held) <= row:
                     self._at += len(self._held)
                     self._held = next(self._batches)
@@ -131,19 +135,22 @@ class Reader:
                 "see that the file is whole, and that every node has it at this path",
             ) from error
 
-    def _open(self, file: File, row: int) -> None:
-        table = pq.ParquetFile(file.path, buffer_size=_BUFFER_BYTES, pre_buffer=False)
-        if table.metadata.num_rows != file.rows:
-            raise ValueError(f"a node finds {table.metadata.num_rows:,} rows, not {file.rows:,}")
-        sizes = (table.metadata.row_group(i).num_rows for i in range(table.num_row_groups))
-        edges = [0, *accumulate(sizes)]
-        group = bisect_right(edges, row) - 1
+    def _open(self, file: File) -> None:
+        self._table = pq.ParquetFile(file.path, buffer_size=_BUFFER_BYTES, pre_buffer=False)
+        index = self._table.metadata
+        if index.num_rows != file.rows:
+            raise ValueError(f"a node finds {index.num_rows:,} rows, not {file.rows:,}")
+        sizes = (index.row_group(i).num_rows for i in range(index.num_row_groups))
+        self._file, self._edges, self._group_end = file, [0, *accumulate(sizes)], 0
+
+    def _start_group(self, file: File, row: int) -> None:
+        group = bisect_right(self._edges, row) - 1
         names = [name for name in {file.text_column, file.id_column} if name is not None]
-        self._batches = table.iter_batches(_BATCH_ROWS, [group], names, use_threads=False)
-        self._file, self._held, self._at, self._group_end = file, (), edges[group], edges[group + 1]
+        self._batches = self._table.iter_batches(_BATCH_ROWS, [group], names, use_threads=False)
+        self._held, self._at, self._group_end = (), self._edges[group], self._edges[group + 1]
 
 
-def _describe(path: Path, options: ReadOptions) -> File:
+def _describe(path: Path, input_: Path, options: ReadOptions) -> File:
     origin = Origin(str(path), "row")
     if not path.is_file():
         raise origin.error(None, "there is no such file or folder; check its name")
@@ -166,7 +173,9 @@ def _describe(path: Path, options: ReadOptions) -> File:
     if options.id_column is not None:
         ids = schema.field(origin.find_column(schema.names, options.id_column, "--id-column", None))
         id_name, id_type = ids.name, _value_type(ids)
-    return File(str(path), path.resolve(), rows, text.name, id_name, id_type, version)
+    within = os.fsencode(path.relative_to(input_)).decode(errors="backslashreplace")
+    label = None if path == input_ else within
+    return File(str(path), path.resolve(), label, rows, text.name, id_name, id_type, version)
 
 
 def _value_type(field: Any) -> Any:

@@ -25,6 +25,7 @@ from crosslane.jobs.writing.destination import reporting
 # One call, which is also one row group of the output.
 _BLOCK_ROWS = 8192
 _BLOCK_BYTES = 4 << 20
+_ATTEMPTS = 6  # Ray would retry for ever a piece that kills every worker
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,12 @@ class Worker:
                 f"cannot write {job.output}: {socket.gethostname()} does not see its folder; "
                 "write to a file system that every node shares"
             )
+        if len(list(job.drafts.glob(f"{piece.number}-*"))) >= _ATTEMPTS:
+            raise piece.file.error(
+                piece.start,
+                f"{_ATTEMPTS} workers died on the {piece.stop - piece.start:,} rows from here; "
+                "see that the nodes have enough memory, and see Ray's logs",
+            )
         draft = job.drafts / f"{piece.number}-{secrets.token_hex(8)}"
         receipt = Receipt(piece.number, draft.name, self._name, self._model.max_length)
         with reporting(job.output), draft.open("xb") as file:
@@ -84,7 +91,8 @@ class Worker:
     def _tables(self, piece: Piece, receipt: Receipt) -> Iterator[Any]:
         file, id_type = piece.file, self._job.id_type
         if piece.start == piece.stop:
-            yield _table(self._no_results, 0, None if id_type is None else pa.array([], id_type))
+            ids = None if id_type is None else pa.array([], id_type)
+            yield _table(self._no_results, 0, ids, file.label)
         for block in self._blocks(piece):
             try:
                 texts = _texts(block[file.text_column])
@@ -93,7 +101,7 @@ class Worker:
                 row = piece.start + receipt.texts + error.index
                 raise file.error(row, f"the text {error.reason}") from error
             ids = None if id_type is None else block[file.id_column].cast(id_type)
-            yield _table(results, piece.first_row + receipt.texts, ids)
+            yield _table(results, piece.first_row + receipt.texts, ids, file.label)
             receipt.texts += len(texts)
             receipt.empty_texts += texts.count("")
             receipt.rows += len(results.values)
@@ -119,7 +127,7 @@ class Worker:
             file,
             first.schema,
             compression=dict.fromkeys(plain, "snappy"),
-            use_dictionary=False,
+            use_dictionary=["file"],
             write_statistics=plain,
         )
         try:
@@ -162,11 +170,13 @@ def _texts(column: Any) -> list[str]:
         raise
 
 
-def _table(results: Any, first_row: int, ids: Any) -> Any:
+def _table(results: Any, first_row: int, ids: Any, label: str | None) -> Any:
     index, vectors = results.index.astype(np.int64), results.values
     columns = {"row": first_row + index}
     if ids is not None:
         columns["id"] = ids.take(index) if results.spans else ids
+    if label is not None:
+        columns["file"] = pa.repeat(label, len(index))
     columns |= {name: offsets.astype(np.int64) for name, offsets in results.spans.items()}
     columns["embedding"] = pa.FixedSizeListArray.from_arrays(vectors.reshape(-1), vectors.shape[1])
     return pa.table(columns)
