@@ -1,4 +1,5 @@
 import json
+import signal
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -6,6 +7,8 @@ from dataclasses import dataclass
 import pytest
 
 from crosslane.cli import main
+from crosslane.jobs import blocks
+from crosslane.jobs.resuming import journal
 
 
 @dataclass
@@ -71,3 +74,24 @@ def start(tmp_path):
     for process in processes:
         with process:
             process.kill()
+
+
+@pytest.fixture
+def stop_after(monkeypatch):
+    """Jobs in this process get blocks of about 15 texts, and finish a save after each.
+
+    `stop_after(n)` makes the next one get a SIGTERM after n blocks.
+    """
+    note, left = journal.Journal.note, [0]
+
+    def note_and_wait(self, *arguments):
+        note(self, *arguments)
+        self._await_save()
+        left[0] -= 1
+        if left[0] == 0:
+            signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr(journal.Journal, "note", note_and_wait)
+    monkeypatch.setattr(journal, "SAVE_SECONDS", 0)
+    monkeypatch.setattr(blocks, "_HEAVIEST", blocks._LIGHTEST)
+    return lambda count: left.__setitem__(0, count)
