@@ -34,7 +34,7 @@ def vectors_of(table):
 
 def finish(process):
     out, err = process.communicate(timeout=PATIENCE)
-    assert out == b""
+    assert out == b"", out.decode()
     return process.returncode, err.decode()
 
 

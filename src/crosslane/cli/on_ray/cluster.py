@@ -23,17 +23,17 @@ def connected(address: str) -> Iterator[None]:
     """A cluster that is started here ends here."""
     on_term = signal.getsignal(signal.SIGTERM)
     found = _find(address)
-    try:
-        if found is None:
-            with keeping_to_this_machine():
-                _init("local", include_dashboard=False)
-        else:
-            _init(found)
-        signal.signal(signal.SIGTERM, on_term)  # Ray's own handler exits with another status
-        with redirect_stdout(sys.stderr):  # for Ray's news of nodes that die
+    with redirect_stdout(sys.stderr):  # for Ray's news of nodes that die
+        try:
+            if found is None:
+                with keeping_to_this_machine():
+                    _init("local", include_dashboard=False)
+            else:
+                _init(found)
+            signal.signal(signal.SIGTERM, on_term)  # Ray's own handler exits with another status
             yield
-    finally:
-        ray.shutdown()
+        finally:
+            ray.shutdown()
 
 
 @contextmanager
