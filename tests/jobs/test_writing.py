@@ -10,10 +10,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from crosslane.errors import OutputError, TextError
+from crosslane.errors import InputError, OutputError
+from crosslane.jobs.answering import Answer
+from crosslane.jobs.outputs import Targets, open_outputs
 from crosslane.jobs.reading import source_of
 from crosslane.jobs.results import Results
-from crosslane.jobs.writing import open_sink
+from crosslane.jobs.workers import About
 
 SUFFIXES = [".npy", ".jsonl", ".parquet"]
 SOURCE = source_of([], "test")
@@ -26,12 +28,17 @@ def vectors(rows, width=4):
 
 
 def write(path, blocks, id_blocks=None, id_type=None, then=lambda: None):
-    with open_sink(path, replace(SOURCE, has_ids=bool(id_blocks), id_type=id_type)) as sink:
-        first = 0
+    source = replace(SOURCE, has_ids=bool(id_blocks), id_type=id_type)
+    with open_outputs(Targets(path), source, {}, chunked=False, restart=False) as outputs:
+        nothing = Results("embedding", blocks[0][:0], np.arange(0))
+        tally = outputs.begin(About("digest", "fp32", 8, {}), nothing)
         for block, ids in zip(blocks, id_blocks or [None] * len(blocks), strict=True):
-            sink.write(Results("embedding", block, np.arange(len(block))), first, ids)
-            first += len(block)
+            records = [("", id_, n) for n, id_ in enumerate(ids or [None] * len(block), 1)]
+            found = Answer(records, [""] * len(block))
+            found.results = Results("embedding", block, np.arange(len(block)))
+            outputs.write(found, tally)
         then()
+        outputs.finish(tally)
 
 
 def write_ids(path, *id_blocks, id_type=None):
@@ -93,7 +100,7 @@ def test_declared_id_types_are_kept(tmp_path, id_, type_, in_json):
     ids=range(5),
 )
 def test_ids_that_only_json_can_hold(tmp_path, first, second):
-    with pytest.raises(TextError, match=r"text 1 has an id .* write \.jsonl"):
+    with pytest.raises(InputError, match=r"number 2: the text has an id .* write \.jsonl"):
         write_ids(tmp_path / "out.parquet", [first, second])
     write_ids(tmp_path / "out.jsonl", [first, second])
     assert column(tmp_path / "out.jsonl", "id") == [first, second]

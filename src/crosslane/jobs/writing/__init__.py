@@ -1,43 +1,13 @@
-"""Opens an output of any format."""
+"""Chooses an output's format."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from crosslane.errors import OutputError
 from crosslane.jobs.reading import Source
-from crosslane.jobs.results import Results
-from crosslane.jobs.writing.destination import open_destination, reporting
 from crosslane.jobs.writing.encoders import Encoder, JsonLinesEncoder, NpyEncoder
 
-__all__ = ["Sink", "check_format", "choose_encoder", "open_sink"]
-
-
-@dataclass(frozen=True)
-class Sink:
-    """An open output. It must be given at least one block, which may be empty."""
-
-    path: Path | None
-    encoder: Encoder
-
-    def write(self, results: Results, first_row: int, ids: Sequence[Any] | None) -> None:
-        with reporting(self.path):
-            self.encoder.write(results, first_row, ids)
-
-
-@contextmanager
-def open_sink(path: Path | None, source: Source, *, chunked: bool = False) -> Iterator[Sink]:
-    """No path means JSON Lines on standard output. A file appears only if the block succeeds."""
-    check_format(path, source, chunked)
-    with open_destination(path, source.file) as file:
-        with reporting(path):
-            encoder = choose_encoder(path, file, source)
-        with closing(encoder):
-            yield Sink(path, encoder)
-            with reporting(path):
-                encoder.finish()
+__all__ = ["check_format", "choose_encoder"]
 
 
 def check_format(path: Path | None, source: Source, chunked: bool) -> None:
