@@ -25,7 +25,13 @@ PIPELINE_SUITES = (
 )
 PREFILTER_SUITES = ("prefilter-speed", "prefilter-quality")
 PREEMPTION_SUITES = ("preemption-gpu", "preemption-amx", "preemption-guest", "preemption-cpu")
-SERVING_SUITES = ("serving-overhead", "serving-tail", "serving-bulk", "serving-soak")
+SERVING_SUITES = (
+    "serving-overhead",
+    "serving-batch",  # before other bulk work has grown the heaps that it watches
+    "serving-tail",
+    "serving-bulk",
+    "serving-soak",
+)
 SUITES = (
     *(*CPU_SUITES, *GPU_SUITES, "scaling", *STARTUP_SUITES),
     *(*PIPELINE_SUITES, *PREFILTER_SUITES, *PREEMPTION_SUITES, *SERVING_SUITES),

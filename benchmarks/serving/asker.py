@@ -1,22 +1,27 @@
 """The query client."""
 
 import gc
+import json
 import time
 from bisect import bisect
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from threading import Event
 from typing import TypeVar
 
-from benchmarks.pipeline.driver import drive
+from benchmarks import BenchmarkError
+from benchmarks.pipeline.driver import Load, drive
 from benchmarks.pipeline.rig import spread
-from benchmarks.preemption.rounds import SETTLING
+from benchmarks.preemption.rounds import SETTLING, Window
 from benchmarks.serving.samples import Timed, few
 from benchmarks.serving.wire import PING, Address, Connection, Reply, Request, embeddings
 from benchmarks.workloads import QUERY_LENGTH
 
 WARMING = 5  # calls at the start of a block that are not timed
 _CONNECTIONS = 32
+_LOOK_EVERY = 0.1  # seconds
 
 _In, _Out = TypeVar("_In"), TypeVar("_Out")
 
@@ -42,25 +47,45 @@ class Asker:
 
     def at_random(self, address: Address, texts: list[str], schedule: list[float]) -> Timed:
         requests = [embeddings([text], QUERY_LENGTH) for text in texts]
-        with ExitStack() as stack:
-            free = deque(
-                stack.enter_context(closing(Connection(address))) for _ in range(_CONNECTIONS)
-            )
-            for connection in free:  # so that it has been accepted
-                connection.exchange(PING)
-
-            def ask(index: int) -> Reply:
-                connection = free.popleft()  # in rotation, so that none is idle for long
-                reply = connection.exchange(requests[index].data)
-                free.append(connection)
-                return reply
-
+        with _asking(address, requests) as ask:
             load = drive(ask, schedule, threads=_CONNECTIONS)
-        first = bisect(schedule, SETTLING)
-        timed = _read(load.latency[first:].tolist(), requests[first:], load.answers[first:])
-        timed.lateness = load.lateness[first:].tolist()
+        timed = _part(load, requests, slice(bisect(schedule, SETTLING), None))
         timed.window = load.origin + SETTLING, load.origin + schedule[-1]
         return timed
+
+    def during(
+        self, address: Address, texts: list[str], schedule: list[float], notice: Path
+    ) -> Timed:
+        """Ask until a window is announced at `notice`, and give those that were due within it."""
+        requests, over = [embeddings([text], QUERY_LENGTH) for text in texts], Event()
+
+        def watch() -> None:
+            deadline = time.monotonic() + schedule[-1]
+            while not notice.exists() and time.monotonic() < deadline:
+                time.sleep(_LOOK_EVERY)
+            over.set()
+
+        with _asking(address, requests) as ask:
+            load = drive(
+                lambda index: over.is_set() or ask(index),
+                schedule,
+                watch,
+                sleep=lambda seconds: None if over.is_set() else time.sleep(seconds),
+                threads=_CONNECTIONS,
+            )
+        start, end = json.loads(notice.read_text())
+        first, last = (bisect(schedule, edge - load.origin) for edge in (start, end))
+        if True in load.answers[first:last]:  # or the worst of them would go uncounted
+            raise BenchmarkError("the queries fell so far behind that some were never sent")
+        timed = _part(load, requests, slice(first, last))
+        timed.window = start, end
+        return timed
+
+
+def announce(notice: Path, window: Window) -> None:
+    """End `Asker.during`, from another process."""
+    (draft := notice.with_suffix(".draft")).write_text(json.dumps(window))
+    draft.rename(notice)
 
 
 def in_turn(
@@ -76,6 +101,28 @@ def in_turn(
         latency.append(time.perf_counter() - start)
         answers.append(answer)
     return latency[WARMING:], answers[WARMING:]
+
+
+@contextmanager
+def _asking(address: Address, requests: list[Request]) -> Iterator[Callable[[int], Reply]]:
+    with ExitStack() as stack:
+        free = deque(stack.enter_context(closing(Connection(address))) for _ in range(_CONNECTIONS))
+        for connection in free:  # so that it has been accepted
+            connection.exchange(PING)
+
+        def ask(index: int) -> Reply:
+            connection = free.popleft()  # in rotation, so that none is idle for long
+            reply = connection.exchange(requests[index].data)
+            free.append(connection)
+            return reply
+
+        yield ask
+
+
+def _part(load: Load, requests: list[Request], part: slice) -> Timed:
+    timed = _read(load.latency[part].tolist(), requests[part], load.answers[part])
+    timed.lateness = load.lateness[part].tolist()
+    return timed
 
 
 def _read(latency: list[float], requests: list[Request], replies: list[Reply]) -> Timed:

@@ -15,9 +15,15 @@ from benchmarks.processes import Launcher
 from benchmarks.report import Report
 from benchmarks.results import Figure, Key
 from benchmarks.serving import bulk, overhead, soak, tail
+from benchmarks.serving.batch import suite as batch
 from benchmarks.serving.site import SHAPES, Site
 
-_ON_GPU = {"serving-overhead": overhead, "serving-tail": tail, "serving-bulk": bulk}
+_ON_GPU = {
+    "serving-overhead": overhead,
+    "serving-batch": batch,
+    "serving-tail": tail,
+    "serving-bulk": bulk,
+}
 _ON_CPU = {"serving-overhead": overhead, "serving-soak": soak}
 
 

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import cycle, islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from benchmarks import BenchmarkError
 from benchmarks.models import Checkpoint
@@ -45,11 +47,17 @@ class Site:
         device = "cpu" if not self.on_gpu else "cpu,reference" if is_dry else "auto"
         flags = ["--device", device, *options.server_flags]
         self.report.note(f"starting a server of {self.model}, with {' '.join(flags)}")
+        if has_batches := "serving-batch" in suites:
+            # Not in /tmp, which may be memory.
+            self.folder = Path(self._stack.enter_context(TemporaryDirectory(dir=options.cache)))
+            flags += ["--data-dir", str(self.folder / "data")]
         server = Server(self.launcher, self._name, [str(self.checkpoint.folder), *flags])
         self.server = self._stack.enter_context(closing(server))
 
         self.asker = self.hire("asker:Asker")
         self.direct = self.hire("direct:Direct", options, self.checkpoint, self.on_gpu)
+        if has_batches:
+            self.peer = self.hire("batch.peer:Peer", options, self.checkpoint, self.folder)
         if {"serving-tail", "serving-bulk"} & {*suites}:
             self.shapes = [
                 shape._replace(clients=options.clients or shape.clients)

@@ -19,13 +19,13 @@ from benchmarks.serving.site import PATIENCE, Site
 from benchmarks.serving.usage import stolen_seconds
 
 IDLE = "idle"
-_RATE = 100  # queries a second
-_QUERIES = 2000  # in a row, for each of --seconds
+RATE = 100  # queries a second
+QUERIES = 2000  # in a row, for each of --seconds
 _SLACK = 1e-3
 _OVERRUN = 0.25  # seconds that the load goes on past the schedule, which the driver starts late
 _HEADER = (
     *("ms", "queries", "p50", "p99", "max", "driver late p99"),
-    *("server's total p99", "queue p99", "bulk rate", "queries' lanes"),
+    *("server's total p99", "queue p99", "bulk rate", "queries' lanes", "stolen s"),
 )
 
 
@@ -36,26 +36,36 @@ class Row:
     spells: list[tuple[float, float]] = field(default_factory=list)  # tokens, and their seconds
     vectors: list[Vectors] = field(default_factory=list)  # that they got
     check: Figure = field(default_factory=Figure)
+    stolen: float = 0.0  # seconds, by the hypervisor
+
+    def add(self, timed: Timed, stolen: float) -> str:
+        """Keep a round, and describe it."""
+        self.rounds.append(timed)
+        self.stolen += stolen
+        times = f"p50 {ms(timed.latency, 50)} ms, p99 {ms(timed.latency, 99)} ms"
+        return f"{times}; the hypervisor took {stolen:.2f} s"
 
 
 def measure(site: Site) -> None:
     rows = {IDLE: Row()} | {f"beside {shape}": Row(shape) for shape in site.shapes}
     rounds = site.options.rounds
-    site.report.note(f"timing serving-tail: {_RATE} queries a second")
+    site.report.note(f"timing serving-tail: {RATE} queries a second")
     try:
         for index in range(rounds):
-            schedule = arrivals(_RATE, ceil(_QUERIES * site.options.seconds / rounds), index)
+            schedule = arrivals(RATE, ceil(QUERIES * site.options.seconds / rounds), index)
             for name, row in [*rows.items()][:: -1 if index % 2 else 1]:
                 if row.check.problem is None:
-                    print(f"  round {index + 1}, {name}: {_round(site, row, schedule)}", flush=True)
+                    print(
+                        f"  round {index + 1}, {name}: {run_round(site, row, schedule)}", flush=True
+                    )
     finally:  # so that an interrupted suite shows what it has
         for row in rows.values():
-            _check(site, row)
+            check(site, row)
         site.report.add(*summarize(site.model, rows))
 
 
-def summarize(model: str, rows: Mapping[str, Row]) -> Summary:
-    key = partial(Key, "serving-tail", model)
+def summarize(model: str, rows: Mapping[str, Row], work: str = "serving-tail") -> Summary:
+    key = partial(Key, work, model)
     figures, targets, idle = {}, [], _tail(rows[IDLE])
     for name, row in rows.items():
         figures[key(f"{name}: p99")] = tail = _tail(row)
@@ -67,7 +77,7 @@ def summarize(model: str, rows: Mapping[str, Row]) -> Summary:
     return figures, targets, [_HEADER, *(_cells(name, row) for name, row in rows.items())]
 
 
-def _round(site: Site, row: Row, schedule: list[float]) -> str:
+def run_round(site: Site, row: Row, schedule: list[float]) -> str:
     request = "at_random", site.address, site.queries(len(schedule)), schedule
     ask = partial(site.asker.call, *request, within=schedule[-1] + PATIENCE)
     stolen = stolen_seconds()
@@ -82,12 +92,10 @@ def _round(site: Site, row: Row, schedule: list[float]) -> str:
     except BenchmarkError as error:
         row.check.problem = str(error)
         return f"FAILED: {error}"
-    row.rounds.append(timed)
-    times = f"p50 {ms(timed.latency, 50)} ms, p99 {ms(timed.latency, 99)} ms"
-    return f"{times}; the hypervisor took {stolen_seconds() - stolen:.2f} s"
+    return row.add(timed, stolen_seconds() - stolen)
 
 
-def _check(site: Site, row: Row) -> None:
+def check(site: Site, row: Row) -> None:
     if row.check.problem is None and row.rounds:
         try:
             row.check = site.check(*filter(None, (pooled(row.rounds).vectors, few(row.vectors))))
@@ -111,4 +119,5 @@ def _cells(name: str, row: Row) -> tuple[str, ...]:
         rate = show_cost(seconds / tokens, Unit.SECONDS_PER_TOKEN)
     times = (ms(timed.latency, percentile) for percentile in (50, 99, 100))
     tails = (ms(each, 99) for each in (timed.lateness, timed.stage("total"), timed.stage("queue")))
-    return name, f"{len(timed.latency):,}", *times, *tails, rate, show_routes(timed.lanes)
+    count, lanes = f"{len(timed.latency):,}", show_routes(timed.lanes)
+    return name, count, *times, *tails, rate, lanes, f"{row.stolen:.2f}"

@@ -2,13 +2,19 @@
 
 import os
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
+from threading import Event
 from typing import NamedTuple
 
 from benchmarks import BenchmarkError
 
 _TICK, _PAGE = 1 / os.sysconf("SC_CLK_TCK"), os.sysconf("SC_PAGE_SIZE")
+_LOOK_EVERY = 0.025  # seconds
+_LOOKS_PER_SEARCH = 80  # for new helpers, which takes long enough to hold a query up
 
 
 class _Stat(NamedTuple):
@@ -30,17 +36,7 @@ class Usage(NamedTuple):
 
 
 def usage(pid: int) -> Usage:
-    """Every descendant counts as a helper. They are not in the server's process group."""
-    stats = {}
-    for folder in Path("/proc").glob("[0-9]*"):
-        with suppress(OSError):  # it has just ended
-            stats[int(folder.name)] = _stat(folder)
-    if pid not in stats or not stats[pid].rss:
-        raise BenchmarkError("the server has ended")
-    family = [pid]
-    for member in family:
-        family += [child for child, stat in stats.items() if stat.parent == member]
-    server, *helpers = (stats[member] for member in family)
+    server, *helpers = _family(pid).values()
     return Usage(
         time.monotonic(),
         len(helpers),
@@ -52,9 +48,56 @@ def usage(pid: int) -> Usage:
     )
 
 
+@contextmanager
+def peak_rss(pid: int) -> Iterator[list[int]]:
+    """After the block, the list has the most that the server and its helpers held at once."""
+    peak, over = [], Event()
+
+    def watch() -> int:
+        most = 0
+        for step in count():
+            is_last = over.is_set()
+            if is_last or not step % _LOOKS_PER_SEARCH:
+                members = [*_family(pid)]
+            most = max(most, sum(map(_rss, members)))
+            if is_last:
+                break
+            over.wait(_LOOK_EVERY)
+        return most
+
+    with ThreadPoolExecutor(1) as pool:
+        watching = pool.submit(watch)
+        try:
+            yield peak
+        finally:
+            over.set()
+    peak.append(watching.result())
+
+
 def stolen_seconds() -> float:
     """So far, for which a hypervisor has kept this machine's CPUs waiting."""
     return int(Path("/proc/stat").read_text().split(maxsplit=9)[8]) * _TICK
+
+
+def _family(pid: int) -> dict[int, _Stat]:
+    """Every descendant counts as a helper. They are not in the server's process group."""
+    stats = {}
+    for folder in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):  # it has just ended
+            stats[int(folder.name)] = _stat(folder)
+    if pid not in stats or not stats[pid].rss:
+        raise BenchmarkError("the server has ended")
+    family = [pid]
+    for member in family:
+        family += [child for child, stat in stats.items() if stat.parent == member]
+    return {member: stats[member] for member in family}
+
+
+def _rss(pid: int) -> int:
+    try:
+        return int(Path(f"/proc/{pid}/statm").read_bytes().split()[1]) * _PAGE
+    except OSError:  # it has ended
+        return 0
 
 
 def _stat(folder: Path) -> _Stat:
