@@ -61,6 +61,7 @@ def test_a_server_gives_the_vectors_of_a_local_run(cli, model, server, options):
     assert [row["row"] for row in read_rows("b")] == [row["row"] for row in read_rows("a")]
     assert f"on {server.url} in fp32" in remote.err
     assert remote.err.rpartition(";")[2] == local.err.rpartition(";")[2]  # the truncated
+    server.until_logged("request", priority="offline")  # the log lags behind the replies
     assert {event["priority"] for event in server.events() if "priority" in event} == {"offline"}
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from crosslane.engine import Usage, arguments
 from crosslane.errors import InputError, TextError
 from crosslane.jobs.remote.client import Client, ServerError, message_of
+from crosslane.jobs.remote.particulars import Particulars
 from crosslane.jobs.results import Results
 from crosslane.jobs.tasks import Embed
 from crosslane.jobs.workers import About
@@ -20,24 +21,11 @@ _IN_FLIGHT = 4  # so that the server tokenizes, runs and writes at once
 _ABOUT_A_TEXT = re.compile(r"text (\d+) (.*)", re.DOTALL)
 
 
-class _Served(msgspec.Struct):
-    digest: str
-    precision: str
-    dimensions: int
-    normalize: bool
-    prompts: dict[str, str]
-    default_prompt: str
-    pools_prompt: bool
-    empty_text_ids: list[int]
-    max_body_bytes: int
-    overrides: list[str]
-
-
 class _Info(msgspec.Struct):
     model_type: dict[str, Any]
     max_input_length: int
     max_client_batch_size: int
-    crosslane: _Served
+    crosslane: Particulars
 
 
 class _Vector(msgspec.Struct):
@@ -163,7 +151,7 @@ class Remote:
                 f"{self._model}; start it as it was, and run the command again"
             )
 
-    def _prompt_name(self, task: Embed, served: _Served) -> str | None:
+    def _prompt_name(self, task: Embed, served: Particulars) -> str | None:
         if task.prefix is None:
             if task.prompt is not None and task.prompt not in served.prompts:
                 names = ", ".join(served.prompts)

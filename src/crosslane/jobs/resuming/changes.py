@@ -13,6 +13,8 @@ from crosslane.jobs.workers import About
 
 Options = dict[str, Any]  # by flag
 
+_AT_ONCE = 128  # texts. A whole block's copy would be mapped afresh, and miss the cache.
+
 
 def describe(task: Task, reading: ReadOptions) -> Options:
     """All the options that bear on the results."""
@@ -83,7 +85,8 @@ class RecordsDigest:
     def add(self, records: list[Record], texts: list[str]) -> None:
         lengths, characters, ids, files = self._hashes
         lengths.update(array("q", map(len, texts)))
-        characters.update("".join(texts).encode(errors="surrogatepass"))
+        for at in range(0, len(texts), _AT_ONCE):
+            characters.update("".join(texts[at : at + _AT_ONCE]).encode(errors="surrogatepass"))
         if self._source.has_ids:
             ids.update("".join([f"{id_!a}\n" for _, id_, _ in records]).encode())
         if names := self._source.files_of(self._count, len(texts)):

@@ -4,26 +4,12 @@ from typing import Any, TypedDict
 
 from crosslane import __version__
 from crosslane.engine.interface import Interface
+from crosslane.jobs.remote.particulars import Particulars
 from crosslane.program import Pooling
 from crosslane.server.settings import Settings, Source
 
 _DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 _POOLINGS = {Pooling.FIRST: "cls", Pooling.LAST: "last_token"}
-
-
-class Particulars(TypedDict):
-    """What `crosslane embed --server` needs, to get the vectors of a local run."""
-
-    digest: str
-    precision: str
-    dimensions: int
-    normalize: bool
-    prompts: dict[str, str]
-    default_prompt: str
-    pools_prompt: bool
-    empty_text_ids: list[int]
-    max_body_bytes: int
-    overrides: list[str]  # the server's flags that change the checkpoint's vectors
 
 
 class Info(TypedDict):
