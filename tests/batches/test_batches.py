@@ -1,10 +1,15 @@
 import gzip
 import json
+import re
 
 import openai
 import pytest
 
-from tests.batches.clients import Client, ids, line, numbered, texts, vectors
+from crosslane.server.batches import blocks
+from crosslane.server.batches.survey import Cut
+from crosslane.server.catalog import Catalog
+from crosslane.server.settings import Limits
+from tests.batches.clients import Client, ids, keeping, line, numbered, texts, vectors
 from tests.server.running import serving
 from tests.tiny_checkpoints import assert_close, expected_vectors
 
@@ -25,7 +30,8 @@ def test_a_batch_gives_each_lines_vectors_in_order(client, embedder):
     used = sum(each["response"]["body"]["usage"]["total_tokens"] for each in output)
     assert (done.usage.total_tokens, done.error_file_id, done.errors) == (used, None, None)
     assert client.files.retrieve(done.output_file_id).purpose == "batch_output"
-    assert 'plan="cpu offline"' in client.server.http.get("/metrics").text
+    metrics = client.server.http.get("/metrics").text
+    assert re.search('model="embedder",priority="offline",plan="cpu"} [1-9]', metrics)
 
 
 @pytest.mark.parametrize(
@@ -101,8 +107,10 @@ def test_a_bad_line_fails_alone_with_its_number(client):
         (b"\n \n", "no requests"),
         (line("a", input="a").decode().encode("utf-16"), "UTF-16"),
         (gzip.compress(line("a", input="a"), mtime=0), "compressed"),
+        (b"PK\x03\x04", "compressed"),
+        (line("a", input="a") + b"\n" * 500_002, "blank lines"),
     ],
-    ids=["empty", "blank", "utf-16", "gzip"],
+    ids=["empty", "blank", "utf-16", "gzip", "zip", "padded"],
 )
 def test_a_file_with_nothing_to_run_fails_its_batch(client, content, cause):
     batch = client.until(client.begin(content))
@@ -139,6 +147,8 @@ def test_a_batch_expires(client, held):
 def test_batches_are_listed_newest_first(client):
     made = [client.until(client.begin(numbered(1))).id for _ in range(3)]
     assert [batch.id for batch in client.batches.list(limit=2)][:3] == made[::-1]
+    with pytest.raises(openai.BadRequestError, match="no id in this list"):
+        client.batches.list(after="batch_none")
 
 
 @pytest.mark.parametrize(
@@ -168,3 +178,40 @@ def test_the_routes_are_described(client):
 def test_without_a_folder_the_routes_say_what_they_need(embedder):
     with serving(embedder) as server, pytest.raises(openai.NotFoundError, match="--data-dir"):
         Client(server).upload(b"x")
+
+
+SPYING = """
+from crosslane.cli import main
+from crosslane.server.batches.runner import Runner
+run, sizes = Runner._run_block, {}
+async def spy(self, block):
+    sizes[id(block)] = block.stop - block.start.offset
+    self.log.event("block", bytes=sizes[id(block)], flying=sum(sizes.values()))
+    try:
+        return await run(self, block)
+    finally:
+        del sizes[id(block)]
+Runner._run_block = spy
+main()
+"""
+
+
+def test_large_lines_run_one_to_a_block_and_few_at_a_time(embedder, tmp_path):
+    lines = [line(f"{index:02}", input="cat", user=" " * 2**22) for index in range(12)]
+    with keeping(tmp_path, embedder, program=["-c", SPYING]) as client:
+        assert len(client.results(client.begin(lines))[0]) == 12
+        client.server.until_logged("batch", status="completed")
+        spans = [each for each in client.server.events() if each["event"] == "block"]
+    assert [each["bytes"] for each in spans] == [len(lines[0]) + 1] * 12
+    assert max(each["flying"] for each in spans) < 3 * 2**22
+
+
+def test_a_fault_of_ours_on_a_line_is_described_for_the_log(tmp_path, monkeypatch):
+    (path := tmp_path / "input").write_bytes(b"\n" + line("a", input="a secret"))
+    monkeypatch.setattr(blocks, "_job", lambda *_: {}["a secret"])
+    block = blocks.Block(
+        "batch_1", "/v1/embeddings", None, path, Cut(0, 1), path.stat().st_size, []
+    )
+    _, _, (crash,) = blocks.prepare(Catalog({}, Limits(), auto_truncate=True), block)
+    assert (crash["id"], crash["error"]) == ("batch_req_1_2", "KeyError")
+    assert "secret" not in str(crash)

@@ -1,5 +1,6 @@
 """Kills, full disks and restarts, of a real server."""
 
+import json
 import os
 import random
 import resource
@@ -16,7 +17,7 @@ import openai
 import pytest
 
 import crosslane
-from tests.batches.clients import holding_after, ids, keeping, numbered, texts, vectors
+from tests.batches.clients import holding_after, ids, keeping, line, numbered, texts, vectors
 from tests.tiny_checkpoints import assert_close
 
 # Each commit is slowed, and so is the gap between a write and its commit, for kills to land there.
@@ -145,6 +146,50 @@ def test_a_batch_goes_on_with_its_model_in_another_place(begun, embedder, tmp_pa
         output, _ = client.results(begun)
     assert ids(output) == [f"id-{index}" for index in range(2000)]
     assert np.isfinite(vectors(output)).all()
+
+
+def test_a_waiting_batch_is_bound_to_its_model_too(embedder, tiny, tmp_path):
+    (hold := tmp_path / "hold").touch()
+    with keeping(tmp_path, embedder, "--name", "m", program=holding_after(0, hold)) as client:
+        client.begin(numbered(1))
+        waiting = client.until(client.begin(numbered(1)), lambda batch: batch.model)
+    with keeping(tmp_path, tiny("roberta", "embedder"), "--name", "m") as client:
+        assert "has changed" in client.until(waiting, is_held).errors.data[0].message
+
+
+def test_lines_keep_their_model_when_another_is_served_before_it(embedder, tiny, tmp_path):
+    (hold := tmp_path / "hold").touch()
+    lines = [
+        line("bare", input="cat"),
+        line("foreign", input="cat", model="text-embedding-3-small"),
+    ]
+    with keeping(tmp_path, embedder, "--name", "m", program=holding_after(0, hold)) as client:
+        batch = client.until(client.begin(lines), lambda batch: batch.model)
+    models = tiny("roberta", "embedder"), embedder, "--name", "new", "--name", "m"
+    with keeping(tmp_path, *models) as client:
+        output, _ = client.results(batch)
+    assert [each["response"]["body"]["model"] for each in output] == ["m", "m"]
+
+
+@pytest.mark.parametrize("kind", ["input", "output"])
+def test_a_batch_that_lost_a_file_waits_and_then_gives_what_is_left(
+    kind, begun, embedder, tmp_path
+):
+    source = tmp_path / "files" / begun.input_file_id
+    (results,) = {*source.parent.iterdir()} - {source}
+    if kind == "input":
+        source.unlink()
+    else:
+        os.truncate(results, sum(map(len, results.read_bytes().splitlines(True)[:2])) + 9)
+    with keeping(tmp_path, embedder, "--name", "m") as client:
+        assert f"its {kind} file" in client.until(begun, is_held).errors.data[0].message
+        client.batches.cancel(begun.id)
+        batch = client.until(begun)
+        assert (batch.status, batch.errors.data[0].code) == ("failed", "lost_file")
+        output = [*map(json.loads, client.files.content(batch.output_file_id).iter_lines())]
+    count = batch.request_counts.completed
+    assert ids(output) == [f"id-{index}" for index in range(count)]
+    assert count == 2 if kind == "output" else count >= begun.request_counts.completed
 
 
 def test_a_second_server_and_a_newer_format_are_refused(embedder, tmp_path):

@@ -23,6 +23,7 @@ class Catalog:
     models: dict[str, Interface]
     limits: Limits
     auto_truncate: bool
+    default: str | None = None  # for every request that names no served model
 
     def __post_init__(self) -> None:
         self._spellings = spellings(self.models)
@@ -32,7 +33,7 @@ class Catalog:
 
     def choose(self, name: str | None, task: Task | None) -> Interface:
         """A client that was written for another service names that service's model."""
-        if (model := self.find(name)) is None:
+        if (model := self.find(name) or self.find(self.default)) is None:
             able = [model for model in self.models.values() if task is None or model.can(task)]
             if task == "classify":  # which a reranker can do too, but is seldom meant to
                 able = [model for model in able if not model.can("rerank")] or able

@@ -15,6 +15,7 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from crosslane.errors import InputError
 from crosslane.jobs.store.database import StoreError, open_database, sync_folder
 from crosslane.jobs.store.rows import BatchRow, FileRow, Progress, Status
 
@@ -99,9 +100,8 @@ class Store:
 
     def add_batch(self, row: BatchRow) -> bool:
         """Returns whether its input is there to be read."""
-        if (
-            source := self.file(row.input_file_id, row.created_at)
-        ) is None or source.purpose != "batch":
+        source = self.file(row.input_file_id, row.created_at)
+        if source is None or source.purpose != "batch" or self._size(source.id) < source.bytes:
             return False
         with self._changing():
             self._insert(row)
@@ -153,12 +153,25 @@ class Store:
             )
         )
 
-    def finish(self, id_: str, status: Status, now: int, problem: object = None) -> BatchRow:
-        """Its results become files. One that was being cancelled ends as cancelled."""
+    def loss(self, id_: str) -> str | None:
+        """Which of a batch's files something else has removed or cut short, if any."""
         row = self._known(id_)
-        row = replace(
-            row, status="cancelled" if row.status == "cancelling" else status, finished_at=now
-        )
+        (source,) = self._select(FileRow, "id = ?", row.input_file_id)
+        for kind, file_id, size in (
+            ("input", source.id, source.bytes),
+            ("output", row.output_file_id, row.output_bytes),
+            ("error", row.error_file_id, row.error_bytes),
+        ):
+            if self._size(file_id) < size:
+                return f"its {kind} file, {self.path(file_id)}, is missing or cut short"
+        return None
+
+    def finish(self, id_: str, status: Status, now: int, problem: object = None) -> BatchRow:
+        """Its results become files. One that was being cancelled ends so, unless it failed."""
+        row = self._salvaged(id_) if status == "failed" else self._known(id_)
+        if row.status == "cancelling" and status != "failed":
+            status = "cancelled"
+        row = replace(row, status=status, finished_at=now)
         if problem is not None:
             row = replace(row, problems=json.dumps([problem, *json.loads(row.problems)]))
         results = (
@@ -176,11 +189,37 @@ class Store:
                 self._insert(FileRow(file_id, name, "batch_output", size, now, until))
             return self._update(row)
 
+    def _salvaged(self, id_: str) -> BatchRow:
+        """With only the whole results that its files still have."""
+        row = self._known(id_)
+        output_bytes, completed = self._whole_lines(row.output_file_id, row.output_bytes)
+        error_bytes, failed = self._whole_lines(row.error_file_id, row.error_bytes)
+        return replace(
+            row,
+            output_bytes=output_bytes,
+            completed=completed,
+            error_bytes=error_bytes,
+            failed=failed,
+        )
+
+    def _whole_lines(self, file_id: str, most: int) -> tuple[int, int]:
+        """Their bytes and their count, within the first `most` bytes."""
+        size = count = 0
+        with self.reporting(), suppress(FileNotFoundError), self.path(file_id).open("rb") as file:
+            while (line := file.readline(most - size)).endswith(b"\n"):
+                size, count = size + len(line), count + 1
+        return size, count
+
+    def _size(self, file_id: str) -> int:
+        with self.reporting(), suppress(FileNotFoundError):
+            return self.path(file_id).stat().st_size
+        return 0
+
     def _put(self, file_id: str, size: int, pieces: list[bytes | memoryview]) -> int:
         """Write after the first `size` bytes, and return the new size."""
         if any(map(len, pieces)):
             with self.reporting(), self._results(file_id, size) as descriptor:
-                for left in map(memoryview, pieces):
+                for left in (memoryview(piece) for piece in pieces):
                     while left:
                         written = os.pwrite(descriptor, left, size)
                         left, size = left[written:], size + written
@@ -255,6 +294,8 @@ class Store:
     ) -> list[Row]:
         beyond, order = ("<", "DESC") if newest_first else (">", "ASC")
         if after is not None:
+            if not self._select(kind, "id = ?", after):
+                raise InputError(f"after is {after!r}, which is no id in this list")
             where += f" AND number {beyond} (SELECT number FROM {_TABLES[kind]} WHERE id = ?)"
             values += (after,)
         return self._select(kind, f"{where} ORDER BY number {order} LIMIT ?", *values, limit)

@@ -2,7 +2,7 @@
 
 import pickle
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from pickle import PickleBuffer
 from typing import Any, NamedTuple
@@ -21,6 +21,7 @@ from crosslane.server.batches.survey import MAX_ID, Cut, Line, identify, lines
 from crosslane.server.catalog import Catalog
 from crosslane.server.faults import Fault, Refusal, as_refusal, dialect_of
 from crosslane.server.intake import Envelope, Intake, Job, too_large
+from crosslane.server.monitoring.messages import described
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,9 @@ class Block:
     repeats: list[bytes]  # as in a Survey
     verdict: tuple[str, str] | None = None  # a code and a message for every line, in place of a run
 
+    def request_id(self, number: int) -> str:
+        return f"batch_req_{self.batch_id.removeprefix('batch_')}_{number}"
+
 
 class _Entry(NamedTuple):
     number: int
@@ -43,17 +47,19 @@ class _Entry(NamedTuple):
     group: int = 0  # the batch that it is in
 
 
-def prepare(catalog: Catalog, block: Block) -> tuple[list[Batch], Any]:
-    """The tokens to run, and sealed bytes for `finish`. Those pooled differently stay apart."""
-    groups: dict[int, list[Batch]] = {}
+def prepare(catalog: Catalog, block: Block) -> tuple[list[Batch], Any, list[dict[str, Any]]]:
+    """The tokens to run, sealed bytes for `finish`, and our own faults, for the log."""
+    groups: dict[int, list[Batch]] = {}  # those pooled differently stay apart
     entries = []
-    for entry in _entries(catalog, block):
+    crashes: list[dict[str, Any]] = []
+    for entry in _entries(replace(catalog, default=block.model), block, crashes):
         if isinstance(job := entry.outcome, Job) and (batch := job.batch) is not None:
             groups.setdefault(batch.pool_from, []).append(batch)
             entry = entry._replace(tokens=batch.token_count, group=[*groups].index(batch.pool_from))
             job.batch = None
         entries.append(entry)
-    return [Batch.joined(group) for group in groups.values()], PickleBuffer(pickle.dumps(entries))
+    batches = [Batch.joined(group) for group in groups.values()]
+    return batches, PickleBuffer(pickle.dumps(entries)), crashes
 
 
 def finish(
@@ -63,7 +69,7 @@ def finish(
     output, errors, tokens = [], [], 0
     problems: list[dict[str, object]] = []
     for number, custom_id, outcome, count, group in pickle.loads(sealed):
-        id_ = f"batch_req_{block.batch_id.removeprefix('batch_')}_{number}"
+        id_ = block.request_id(number)
         result = {"id": id_, "custom_id": custom_id, "response": None, "error": None}
         if isinstance(outcome, Job):
             own, rows[group] = rows[group][: outcome.inputs], rows[group][outcome.inputs :]
@@ -89,7 +95,7 @@ def finish(
     return Progress(block.start.offset, block.stop, written[0], written[1], *counts, problems)
 
 
-def _entries(catalog: Catalog, block: Block) -> Iterator[_Entry]:
+def _entries(catalog: Catalog, block: Block, crashes: list[dict[str, Any]]) -> Iterator[_Entry]:
     repeats = {
         n: first for each in block.repeats for n, first in msgspec.msgpack.decode(each).items()
     }
@@ -106,7 +112,9 @@ def _entries(catalog: Catalog, block: Block) -> Iterator[_Entry]:
             try:
                 yield _Entry(number, custom_id, _job(catalog, block, line))
             except Exception as error:  # even a fault of ours fails only its line
-                yield _Entry(number, custom_id, as_refusal(error))
+                if (refusal := as_refusal(error)).fault is Fault.BUG:
+                    crashes.append({"id": block.request_id(number), **described(error)})
+                yield _Entry(number, custom_id, refusal)
 
 
 def _job(catalog: Catalog, block: Block, text: bytes) -> Job:

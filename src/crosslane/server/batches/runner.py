@@ -7,6 +7,7 @@ first, with a few blocks in flight, so that the helpers, the device and the disk
 
 import asyncio
 import time
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -18,7 +19,7 @@ from crosslane.jobs.store import BatchRow, Progress, Status, Store, StoreError
 from crosslane.server.batches import blocks
 from crosslane.server.batches.blocks import Block
 from crosslane.server.batches.keeper import Keeper, now
-from crosslane.server.batches.survey import Survey, survey
+from crosslane.server.batches.survey import STRETCH_WEIGHT, Survey, survey
 from crosslane.server.clerks import Clerks
 from crosslane.server.fleet import Fleet
 from crosslane.server.monitoring.logs import Log
@@ -28,8 +29,9 @@ from crosslane.server.triage import Desk
 ROUTE = "/v1/batches"
 RETRY = 2.0  # seconds, after a failure
 _IN_FLIGHT = 6  # blocks
-# A block grows until it takes this long, or has this many stretches: about a megabyte.
+# A block grows until it takes this long, or weighs this many stretches: about a megabyte.
 _BLOCK_SECONDS, _MOST_STRETCHES = 0.25, 32
+_MOST_WEIGHT = _IN_FLIGHT * _MOST_STRETCHES * STRETCH_WEIGHT  # in flight, but for the last block
 _SWEEP_EVERY = 60.0  # seconds
 _VERDICTS: dict[Status, tuple[str, str]] = {
     "cancelled": ("batch_cancelled", "the batch was cancelled before this request ran"),
@@ -48,7 +50,7 @@ class Runner:
     def __post_init__(self) -> None:
         self.working: Record | None = None  # for the status page
         self.problems: dict[str, str] = {}  # why a batch is held up
-        self._turn = asyncio.Lock()
+        self._arrival, self._turn = asyncio.Lock(), asyncio.Lock()
         self._clocks: dict[str, asyncio.Timeout] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self.unfinished = 0
@@ -116,18 +118,44 @@ class Runner:
                     return row
                 if row.status == "cancelling" or time.time() >= row.expires_at:
                     del self._clocks[id_]
-                    return await self._run(row, "cancelled" if row.cancelling_at else "expired")
+                    return await self._cut_short(row)
                 if clock.when() is None:
                     clock.reschedule(
                         asyncio.get_running_loop().time() + row.expires_at - time.time()
                     )
-                self._check_model(row)
-                async with self._turn:
-                    return await self._run(row, "completed")
+                return await self._complete(row)
         except TimeoutError:
             return None
         finally:
             self._clocks.pop(id_, None)
+
+    async def _complete(self, row: BatchRow) -> BatchRow:
+        found = None
+        async with self._arrival:  # it is bound to its model now, and not at its turn
+            if (loss := await self.keeper.do(Store.loss, row.id)) is not None:
+                raise StoreError(f"{loss}; restore it from a backup, or cancel the batch")
+            if not row.total:
+                row, found = await self._survey(row)
+        if row.is_finished:
+            return row
+        self._check_model(row)
+        if self._turn.locked():
+            found = None  # too large for every waiting batch to keep
+        async with self._turn:
+            if found is None:
+                row, found = await self._survey(row)
+            self.working = Record(row.id, ROUTE, time.monotonic(), True, "running", row.model or "")
+            self.working.inputs = row.total
+            try:
+                return await self._run(row, found, "completed")
+            finally:
+                self.working = None
+
+    async def _cut_short(self, row: BatchRow) -> BatchRow:
+        if (loss := await self.keeper.do(Store.loss, row.id)) is not None:
+            return await self._fail(row, "lost_file", loss)
+        row, found = await self._survey(row)
+        return await self._run(row, found, "cancelled" if row.cancelling_at else "expired")
 
     def _check_model(self, row: BatchRow) -> None:
         """One output must not mix the vectors of two models."""
@@ -138,36 +166,39 @@ class Runner:
                 "changed; serve that again, or cancel the batch"
             )
 
-    async def _run(self, row: BatchRow, end: Status) -> BatchRow:
+    async def _survey(self, row: BatchRow) -> tuple[BatchRow, Survey]:
         keeper, path = self.keeper, self.keeper.store.path(row.input_file_id)
         found = await self.clerks.ask(Desk.OFFLINE, survey, path, row.endpoint, row.input_done)
         if found.problem is not None:
-            code, message = found.problem
-            problem = {"code": code, "message": message, "line": None, "param": None}
-            return await keeper.do(Store.finish, row.id, "failed", now(), problem)
+            return await self._fail(row, *found.problem), found
         if not row.total:
             digest = found.model and self.fleet.models[found.model].interface.digest
             row = await keeper.do(Store.start, row.id, found.total, found.model, digest, now())
-        if end == "completed":
-            self.working = Record(row.id, ROUTE, time.monotonic(), True, "running", row.model or "")
-            self.working.inputs = row.total
-        try:
-            await self._run_blocks(row, found, _VERDICTS.get(end))
-        finally:
-            if end == "completed":
-                self.working = None
-        return await keeper.do(Store.finish, row.id, end, now())
+        return row, found
+
+    async def _fail(self, row: BatchRow, code: str, message: str) -> BatchRow:
+        problem = {"code": code, "message": message, "line": None, "param": None}
+        return await self.keeper.do(Store.finish, row.id, "failed", now(), problem)
+
+    async def _run(self, row: BatchRow, found: Survey, end: Status) -> BatchRow:
+        if row.is_finished:
+            return row
+        await self._run_blocks(row, found, _VERDICTS.get(end))
+        return await self.keeper.do(Store.finish, row.id, end, now())
 
     async def _run_blocks(
         self, row: BatchRow, found: Survey, verdict: tuple[str, str] | None
     ) -> None:
-        path, cuts = self.keeper.store.path(row.input_file_id), found.cuts
+        path, cuts, weights = self.keeper.store.path(row.input_file_id), found.cuts, found.weights
         flying: deque[asyncio.Task[Progress]] = deque()
         at, last, size, saved_at = 0, len(cuts) - 1, 1, time.monotonic()
         try:
             while at < last or flying:
-                while at < last and len(flying) < _IN_FLIGHT:
-                    stop = min(at + size, last)
+                saved = bisect_right(cuts, row.input_done, key=lambda cut: cut.offset) - 1
+                most = weights[max(saved, 0)] + _MOST_WEIGHT
+                while at < last and len(flying) < _IN_FLIGHT and weights[at] < most:
+                    reach = weights[at] + size * STRETCH_WEIGHT
+                    stop = max(bisect_right(weights, reach) - 1, at + 1)
                     repeats = [found.repeats[i] for i in range(at, stop) if i in found.repeats]
                     place = path, cuts[at], cuts[stop].offset, repeats
                     block = Block(row.id, row.endpoint, row.model, *place, verdict)
@@ -191,7 +222,9 @@ class Runner:
 
     async def _run_block(self, block: Block) -> Progress:
         record = Record(block.batch_id, "batch", time.monotonic(), True, model=block.model or "")
-        batches, sealed = await self.clerks.ask(Desk.OFFLINE, blocks.prepare, block)
+        batches, sealed, crashes = await self.clerks.ask(Desk.OFFLINE, blocks.prepare, block)
+        for crash in crashes:
+            self.log.event("crash", "error", **crash)
         record.tokenizing = time.monotonic() - record.began
         rows = [await self.fleet.run_offline(record, batch) for batch in batches]
         progress = await self.clerks.ask(

@@ -18,14 +18,19 @@ from crosslane.server.faults import Refusal
 from crosslane.server.intake import Routed
 
 TASKS: dict[str, Task] = {"/v1/embeddings": "embed", "/v1/rerank": "rerank", "/v2/rerank": "rerank"}
-MAX_LINES = 500_000
+MAX_LINES = 500_000  # and as many blank ones
 MAX_ID = 512  # characters
 
 # A stretch ends at a weight: its bytes, and a charge for each string or list, a possible input.
 STRETCH_WEIGHT, _ITEM_WEIGHT = 2**15, 64
 _HEAD = 2**16  # bytes of a line that are searched for its id, if it is not valid
 _ID = re.compile(rb'"custom_id"\s*:\s*("(?:[^"\\]|\\.)*")')
-_NOT_TEXT = {b"\xff\xfe": "UTF-16", b"\xfe\xff": "UTF-16", b"\x1f\x8b": "compressed"}
+_NOT_TEXT = {
+    b"\xff\xfe": "UTF-16",
+    b"\xfe\xff": "UTF-16",
+    b"\x1f\x8b": "compressed",
+    b"PK": "compressed",
+}
 
 
 class Line(msgspec.Struct):
@@ -49,6 +54,7 @@ class Cut(NamedTuple):
 @dataclass
 class Survey:
     cuts: list[Cut] = field(default_factory=list)  # the first is the start, and the last the end
+    weights: list[int] = field(default_factory=list)  # of all that is before each cut
     total: int = 0  # lines that are not blank
     # For each stretch, the lines whose id an earlier line has, with that line's number.
     repeats: dict[int, bytes] = field(default_factory=dict)
@@ -72,20 +78,21 @@ def survey(catalog: Catalog, path: Path, endpoint: str, resume_at: int) -> Surve
             found.repeats[len(found.cuts) - 1] = msgspec.msgpack.encode(repeats)
         repeats.clear()
         found.cuts.append(at)
+        found.weights.append(weight)
 
     for at, line, end in lines(path, Cut(0, 1), path.stat().st_size, catalog.limits.body):
-        if at.offset >= resume_at and (weight >= STRETCH_WEIGHT or not found.cuts):
+        if at.offset >= resume_at and (
+            not found.cuts or weight >= found.weights[-1] + STRETCH_WEIGHT
+        ):
             cut(at)
-            weight = 0
         after = Cut(end, at.number + 1)
         weight += len(line) + _ITEM_WEIGHT * (1 + line.count(b'"') // 2 + line.count(b"["))
+        found.total += bool(line)
+        if max(found.total, at.number - found.total) > MAX_LINES:
+            kind = "lines; split it" if line else "blank lines; remove them"
+            return Survey(problem=("too_many_lines", f"the file has over {MAX_LINES:,} {kind}"))
         if not line:
             continue
-        found.total += 1
-        if found.total > MAX_LINES:
-            return Survey(
-                problem=("too_many_lines", f"the file has over {MAX_LINES:,} lines; split it")
-            )
         if (custom_id := identify(line)) is not None:
             key = blake2b(custom_id.encode(), digest_size=16).digest()
             if (first := firsts.setdefault(key, at.number)) != at.number:
