@@ -31,7 +31,7 @@ def test_a_batch_gives_each_lines_vectors_in_order(client, embedder):
     assert (done.usage.total_tokens, done.error_file_id, done.errors) == (used, None, None)
     assert client.files.retrieve(done.output_file_id).purpose == "batch_output"
     metrics = client.server.http.get("/metrics").text
-    assert re.search('model="embedder",priority="offline",plan="cpu"} [1-9]', metrics)
+    assert re.search(r"^crosslane_batches_total.*embedder.*offline.* [1-9]", metrics, re.MULTILINE)
 
 
 @pytest.mark.parametrize(
