@@ -41,7 +41,9 @@ def read(folder: Path) -> dict[Path, str]:
         sys.exit(f"error: {folder} is not a folder")
     documents = {}
     for path in sorted(folder.rglob("*")):
-        if path.suffix.lower() in SUFFIXES and not path.is_dir():
+        is_hidden = any(part.startswith(".") for part in path.relative_to(folder).parts)
+        is_special = path.exists() and not path.is_file()  # a broken link gets an error, below
+        if path.suffix.lower() in SUFFIXES and not is_hidden and not is_special:
             try:
                 text = path.read_text(encoding="utf-8-sig")
             except (OSError, UnicodeError) as error:
@@ -65,7 +67,8 @@ class Library:
         passages = []
         for i, start, end in zip(chunks.index, chunks.start, chunks.end, strict=True):
             line = texts[i].count("\n", 0, start) + 1
-            passages.append(Passage(f"{paths[i]}:{line}", texts[i][start:end]))
+            name = bytes(paths[i]).decode(errors="backslashreplace")
+            passages.append(Passage(f"{name}:{line}", texts[i][start:end]))
         self.index = Index(passages, chunks.vectors)  # one assignment, so a search needs no lock
 
     def search(self, query: str) -> list[tuple[float, Passage]]:

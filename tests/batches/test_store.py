@@ -130,5 +130,5 @@ def test_a_models_digest_stays_what_stored_work_holds(editable):
         save_file(tensors, path)
         with crosslane.load(path.parent, "reference") as model:
             digests.append(model._interface.digest)
-        tensors["encoder.layer.1.output.dense.bias"] += 1
-    assert digests[0] == "b7d81adf65b78de07ab3c29f9e8d8871" != digests[1]
+        tensors["embeddings.word_embeddings.weight"][0, 1] += 1
+    assert digests[0] == "28ece1df0c0233d7d32ea6f60d550133" != digests[1]

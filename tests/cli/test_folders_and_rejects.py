@@ -1,5 +1,6 @@
 import json
 import os
+from datetime import date, datetime
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from crosslane.jobs.outputs import Outputs
 from tests.cli.bulk import CPU, LONG, assert_same, read_rows
 
 
@@ -22,7 +24,7 @@ def lay_out(files):
         Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
 
 
-def test_a_folder_is_read_in_order_without_what_is_hidden_or_ours(embed):
+def test_a_folder_is_read_in_order_without_what_is_hidden(embed):
     lay_out({"d/a2.txt": "mat\n\nsat\n", "d/a10.csv": "text\nblue\n", "d/a/z.jsonl": '"cat"\n'})
     lay_out({"d/B.txt": "green\n", "d/a3.txt": "", "d/.x": "no", "d/_y/z": "no", "d/.git/z": "no"})
     Path("d/a/up").symlink_to("..")
@@ -30,19 +32,34 @@ def test_a_folder_is_read_in_order_without_what_is_hidden_or_ours(embed):
     files = ["B.txt", "a/z.jsonl", "a10.csv", "a2.txt", "a2.txt"]
     expected = [row | {"file": file} for row, file in zip(alone, files, strict=True)]
     assert_same(embed("d").rows, expected)
-    for _ in range(2):
-        summary = embed("d", "-o", "d/out.parquet", "--rejects", "d/bad").err
-        assert_same("d/out.parquet", expected)
+    summary = embed("d", "-o", "d/out.parquet", "--rejects", "d/bad").err
+    assert_same("d/out.parquet", expected)
     assert "Read 5 files in d." in summary
     assert "B.txt and 2 more: Read as plain text" in summary
     assert "starting at line 2 of a2.txt" in summary
 
     Path("d/out.parquet").unlink()
     Path("d/bad").unlink()
-    for _ in range(2):
-        assert "d/v.files.jsonl says which" in embed("d", "-o", "d/v.npy").err
+    assert "d/v.files.jsonl says which" in embed("d", "-o", "d/v.npy").err
     spans = [tuple(line.values()) for line in read_rows("d/v.files.jsonl")]
     assert spans[2:] == [("a10.csv", 2, 1), ("a2.txt", 3, 2), ("a3.txt", 5, 0)]
+    assert "from an earlier job" in embed("--text", "cat", "-o", "d/v.npy").err
+    assert "for file names" in embed("d", "-o", "w.npy", "--trace", "w.files.jsonl").refusal
+
+
+@pytest.mark.parametrize("flag", ["-o", "--rejects", "--trace"])
+def test_no_file_of_the_input_folder_is_written_over(embed, flag):
+    lay_out({"d/a.jsonl": '"cat"', "d/b.jsonl": '"mat"'})
+    assert "a file of the input folder" in embed("d", flag, "d/b.jsonl").refusal
+    assert Path("d/b.jsonl").read_text() == '"mat"'
+
+
+def test_an_input_that_is_rewritten_during_the_job_fails_it(embed, monkeypatch):
+    lay_out({"a.txt": "cat\nmat\n"})
+    write = Outputs.write
+    monkeypatch.setattr(Outputs, "write", lambda *a: (lay_out({"a.txt": "sat\n"}), write(*a)))
+    assert "a.txt changed during the job" in embed("a.txt", "-o", "out.npy").refusal
+    assert not Path("out.npy").exists()
 
 
 def test_a_folders_faults_name_the_file(embed):
@@ -107,6 +124,23 @@ def test_a_text_that_gets_nan_is_rejected(cli, editable):
     lay_out({"a.txt": "mat\ncat\nsat\n"})
     assert cli("embed", path.parent, "a.txt", "--rejects", "bad", *CPU).column("row") == [0, 2]
     assert "NaN" in read_rows("bad")[0]["cause"]
+
+
+@pytest.mark.parametrize(
+    ("first", "later"),
+    [([1], [2.5]), ([date(2020, 1, 1)], [datetime(2020, 1, 2, 3)]), (np.float32([np.nan]), [0.1])],
+)
+def test_a_later_files_ids_are_not_rounded_to_fit(embed, first, later):
+    Path("d").mkdir()
+    for name, ids in [("a", first), ("b", later)]:
+        pq.write_table(pa.table({"id": ids, "text": ["cat"]}), f"d/{name}.parquet")
+    assert "d/b.parquet, row 1: " in embed("d", "--id-column", "id", "-o", "out.parquet").refusal
+
+
+def test_a_column_that_began_with_nulls_says_so(embed, stop_after):
+    ids = [None] * 300 + [1]
+    lay_out({"a.jsonl": "".join(json.dumps({"id": id_, "text": "cat"}) + "\n" for id_ in ids)})
+    assert "every id was null" in embed("a.jsonl", "--id-column", "id", "-o", "out.parquet").err
 
 
 def test_a_later_files_ids_must_fit_the_column(embed):

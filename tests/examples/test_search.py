@@ -1,3 +1,4 @@
+import os
 import re
 import subprocess
 import sys
@@ -47,8 +48,10 @@ def test_it_finds_the_passage_and_answers_during_the_reindex(hub_model, tmp_path
         (lambda path: path.parent.rmdir(), "is not a folder"),
         (lambda path: path.write_bytes(b"caf\xe9"), "cannot read .*notes.md as UTF-8"),
         (lambda path: path.symlink_to("gone"), "cannot read .*notes.md.*No such file"),
+        (lambda path: path.with_name(".#notes.md").write_text("An egg."), "has no text to index"),
+        (os.mkfifo, "has no text to index"),
     ],
-    ids=["empty", "blank", "missing", "latin-1", "broken link"],
+    ids=["empty", "blank", "missing", "latin-1", "broken link", "hidden", "pipe"],
 )
 def test_a_folder_that_cannot_be_indexed_gets_one_line(tmp_path, fill, message):
     fill(tmp_path / "notes.md")

@@ -77,7 +77,7 @@ def build_encoder(checkpoint: Checkpoint) -> tuple[Program, Signature]:
         multi_label=problem == "multi_label_classification",
         regression=problem == "regression",
         other_head=None if modules.pooling or labels else next(others, None),
-        weights_digest=sha256(b"".join(each.sample() for each in encoder.sources)).digest(),
+        weights_digest=sha256(b"".join(each.checksums() for each in encoder.sources)).digest(),
     )
     return encoder.builder.build(), signature
 

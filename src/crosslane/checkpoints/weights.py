@@ -16,7 +16,7 @@ from crosslane.program import Floats
 class Weights:
     def __init__(self, folder: Folder) -> None:
         self._source, paths = _find_files(folder)
-        self._samples: dict[str, bytes] = {}
+        self._checksums: dict[str, bytes] = {}
         self._tensors: dict[str, tuple[Path, Any, str]] = {}
         for path in paths:
             file = _open(path)
@@ -48,12 +48,16 @@ class Weights:
         if header.get_dtype() == "BF16":
             import_module("ml_dtypes")  # gives NumPy the type
         tensor = np.asarray(file.get_tensor(stored), np.float32)
-        self._samples[name] = tensor.reshape(-1)[:: tensor.size // 1024 | 1].tobytes()
+        # A true hash would slow every start. The sums see a change in any value, such as one
+        # word's row, and the spread sees a change of order.
+        sums = tensor.view(np.uint32).sum(axis=-1, dtype=np.uint32)
+        spread = tensor.reshape(-1)[:: tensor.size // 1024 | 1]
+        self._checksums[name] = sums.tobytes() + spread.tobytes()
         return tensor
 
-    def sample(self) -> bytes:
-        """A spread of values from each tensor that has been read. Stored work depends on which."""
-        return b"".join(values for _, values in sorted(self._samples.items()))
+    def checksums(self) -> bytes:
+        """Of each tensor that has been read. Stored work depends on how they are made."""
+        return b"".join(values for _, values in sorted(self._checksums.items()))
 
 
 def _find_files(folder: Folder) -> tuple[Path, list[Path]]:

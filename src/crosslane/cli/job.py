@@ -83,6 +83,8 @@ def _targets(ends: Ends) -> Targets:
         for other, role in [(_path(ends.trace), "the trace"), (targets.listing, "for file names")]:
             if other:
                 keep_apart(targets.rejects, other, role)
+    if targets.listing and (trace := _path(ends.trace)):
+        keep_apart(trace, targets.listing, "for file names")
     return targets
 
 
@@ -110,6 +112,8 @@ def _remarks(task: Task, about: About, targets: Targets, source: Source) -> Iter
         yield f"The columns are {', '.join(about.labels)}."
     if source.parts and targets.listing:
         yield f"{targets.listing} says which rows come from which file."
+    elif targets.listing and targets.listing.exists():
+        yield f"{targets.listing} is from an earlier job, and does not describe these rows."
 
 
 def _keep_memory_level() -> None:

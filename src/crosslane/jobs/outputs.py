@@ -13,6 +13,7 @@ from crosslane.jobs.answering import Answer
 from crosslane.jobs.reading import Bad, Source
 from crosslane.jobs.results import Results
 from crosslane.jobs.resuming import Journal, Options, open_journal
+from crosslane.jobs.resuming.changes import Watch
 from crosslane.jobs.tally import Tally
 from crosslane.jobs.workers import About
 from crosslane.jobs.writing import check_format, choose_encoder
@@ -53,6 +54,7 @@ class Outputs:
     ) -> None:
         self._stack, self._targets, self._source = stack, targets, source
         self.is_rejecting = targets.rejects is not None
+        self._watch = Watch(source)
         self._journal: Journal | None = None
         path, tag = targets.output, None
         if path and is_replaced(path, source.file):
@@ -99,6 +101,7 @@ class Outputs:
                 self._journal.note(found.records, found.texts, tally, self._encoder.settle)
 
     def finish(self, tally: Tally) -> None:
+        self._watch.check()
         with reporting(self._targets.output):
             self._encoder.finish()
             if self._journal:

@@ -50,7 +50,7 @@ def run(
             engines = Engines.choose(loader.device)
             pieces = corpus.cut(engines.count)
             job = Job(task, loader, corpus.id_type, folder.drafts, folder.name)
-            with Progress(corpus.rows) as progress:
+            with Progress(corpus.rows, engines.count) as progress:
                 for receipt in engines.run(job, pieces):
                     if folder.accept(receipt.piece, len(pieces), receipt.file):
                         progress.add(receipt)

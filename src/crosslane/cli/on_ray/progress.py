@@ -14,7 +14,8 @@ from crosslane.cli.wording import count, listed
 
 
 class Progress:
-    def __init__(self, texts: int) -> None:
+    def __init__(self, texts: int, engines: int) -> None:
+        self._engines = engines
         self._receipts: list[Receipt] = []
         self._texts = 0
         self._start, self._seconds = math.inf, 0.0
@@ -57,7 +58,8 @@ class Progress:
         rows = sum(each.rows for each in receipts)
         truncated = sum(each.usage.truncated for each in receipts)
         devices = listed(sorted({device for each in receipts for device in each.devices}))
-        engines = count(len({each.engine for each in receipts}), "engine")
+        names = len({each.engine for each in receipts})  # one that restarts takes a new name
+        engines = count(min(names, self._engines), "engine")
         chunks = f" as {rows:,} chunks" if rows != self._texts else ""
         limit = f" to {receipts[0].max_length:,} tokens" if truncated else ""
         yield (

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from itertools import chain, islice
 from pathlib import Path
 
-from crosslane.errors import InputError
+from crosslane.errors import InputError, OutputError
 from crosslane.jobs.reading.source import Origin, Part, Record, Source
 
 OpenFile = Callable[[Path], AbstractContextManager[Source]]
@@ -39,13 +39,22 @@ def open_folder(folder: Path, open_file: OpenFile, ours: Collection[Path]) -> It
 
 def list_files(folder: Path, ours: Collection[Path] = ()) -> list[Path]:
     """By name, in code point order, with a subfolder's files at the place of its name."""
-    written = []
-    outputs: list[Path | int] = [*ours, 1, 2]  # stdout and stderr may be sent into the folder
-    for each in outputs:
+    streams, written = [], []
+    for descriptor in (1, 2):  # they may be sent into the folder
         with suppress(OSError):
-            written.append(os.stat(each))  # noqa: PTH116
+            streams.append(os.fstat(descriptor))
+    for path in ours:
+        with suppress(OSError):
+            written.append((path, path.stat()))
     try:
-        return list(_walk(folder, written))
+        files = list(_walk(folder, streams))
+        for path, status in written:
+            if any(os.path.samestat(status, file.stat()) for file in files):
+                raise OutputError(
+                    f"cannot write {path}: it is a file of the input folder; write elsewhere, "
+                    "or delete it if it is an earlier output"
+                )
+        return files
     except OSError as error:
         raise InputError(
             f"{error.filename}: it cannot be read ({error.strerror}); mend that, or move it away"

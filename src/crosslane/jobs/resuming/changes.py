@@ -2,7 +2,10 @@
 
 import os
 from array import array
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from hashlib import file_digest, sha256
+from pathlib import Path
 from typing import Any
 
 from crosslane.errors import InputError
@@ -73,6 +76,26 @@ def check_files(before: dict[str, str], now: dict[str, str], source: Source) -> 
             change = "is new" if name not in before else "has changed" if name in now else "is gone"
             path = source.paths.get(name) or os.path.join(source.origin.name, name)  # noqa: PTH118
             raise Unusable(f"the input {path} {change}", "undo that")
+
+
+class Watch:
+    """Notices an input that is written to while the job reads it."""
+
+    def __init__(self, source: Source) -> None:
+        self._before = dict(self._look(source.paths.values()))
+
+    def check(self) -> None:
+        for path, (inode, *state) in self._look(self._before):
+            # A file that was renamed over is still read whole, as one version or the other.
+            if inode == self._before[path][0] and state != self._before[path][1:]:
+                raise InputError(f"{path} changed during the job; run it again once it is complete")
+
+    @staticmethod
+    def _look(paths: Iterable[Path]) -> Iterator[tuple[Path, list[int]]]:
+        for path in paths:
+            with suppress(OSError):
+                status = path.stat()
+                yield path, [status.st_ino, status.st_size, status.st_mtime_ns]
 
 
 class RecordsDigest:

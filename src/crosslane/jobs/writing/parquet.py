@@ -23,7 +23,7 @@ class ParquetEncoder(Encoder):
     def __init__(self, file: BinaryIO, id_type: Any, footers: BinaryIO | None = None) -> None:
         self._groups = RowGroups(file, footers)
         self._id_type = id_type
-        self._id_type_is_declared = id_type is not None
+        self._id_type_is_declared, self._id_type_is_guessed = id_type is not None, False
         if (saved := self._groups.schema) is not None and "id" in saved.names:
             self._id_type = saved.field("id").type
         self._waiting: list[Any] = []
@@ -65,7 +65,7 @@ class ParquetEncoder(Encoder):
     def _write_group(self) -> None:
         table = pa.concat_tables(self._waiting, promote_options="default")
         if "id" in table.column_names and self._id_type is None:
-            self._id_type = pa.string()
+            self._id_type, self._id_type_is_guessed = pa.string(), True
             table = table.set_column(1, "id", table["id"].cast(self._id_type))
         # A large block becomes several groups, as Arrow's scratch memory grows with a group.
         groups = max(self._bytes // _GROUP_BYTES, 1)
@@ -76,20 +76,18 @@ class ParquetEncoder(Encoder):
     def _id_array(self, ids: Sequence[Any], index: list[int]) -> Any:
         if not self._id_type_is_declared:
             self._infer_id_type(ids)
-        try:
-            return pa.array([ids[i] for i in index], self._id_type or pa.null())
-        except _MISFITS:  # a folder's later file need not have its first one's type
-            for i in index:
-                try:
-                    pa.array([ids[i]], self._id_type)
-                except _MISFITS:
-                    raise self._mixed(i, type(ids[i]).__name__) from None
-            raise
+        column = self._id_type or pa.null()
+        if (array := _exactly([ids[i] for i in index], column)) is None:
+            # A folder's later file need not have its first one's type.
+            misfit = next(i for i in index if _exactly([ids[i]], column) is None)
+            raise self._mixed(misfit, type(ids[misfit]).__name__)
+        return array
 
     def _mixed(self, index: int, type_: object) -> TextError:
+        why = ", chosen while every id was null" if self._id_type_is_guessed else ""
         return TextError(
             index,
-            f"has an id of type {type_} in a column of {self._id_type}; "
+            f"has an id of type {type_} in a column of {self._id_type}{why}; "
             "give the ids one type, or write .jsonl instead",
         )
 
@@ -104,6 +102,16 @@ class ParquetEncoder(Encoder):
             self._id_type = self._id_type or type_
             if type_ is not self._id_type and type_ != self._id_type:
                 raise self._mixed(index, type_)
+
+
+def _exactly(ids: list[Any], type_: Any) -> Any:
+    """None if the type would change one, as Arrow makes 2 of 2.5."""
+    try:
+        array = pa.array(ids, type_)
+    except _MISFITS:
+        return None
+    pairs = zip(array.to_pylist(), ids, strict=True)
+    return array if all(a == b or repr(a) == repr(b) for a, b in pairs) else None  # repr, for NaN
 
 
 def _fits(id_: object) -> bool:
