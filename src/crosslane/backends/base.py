@@ -14,7 +14,7 @@ import numpy as np
 
 from crosslane.errors import CrosslaneError, DeviceError, InputError
 from crosslane.preemption._gate import Gate
-from crosslane.program import Batch, Floats, Program, Rows, Timing
+from crosslane.program import PAGE_TOKENS, Batch, Floats, Program, Rows, Step, Timing
 from crosslane.program._rows import extremes
 
 # A lane's output, and when its batch was launched, started and ended: see Timing.
@@ -47,13 +47,15 @@ class Lane(ABC):
     """A Program compiled for one device, with its own arena.
 
     It holds one batch for each of its ports. They compute in turn, but one can be on its way in
-    or out while another computes.
+    or out while another computes. The lane of a paged Program runs Steps over a cache of `pages`
+    pages, and a Step picks at most `max_sequences` tokens.
     """
 
     def __init__(
-        self, program: Program, max_tokens: int, max_sequences: int, ports: int = 1
+        self, program: Program, max_tokens: int, max_sequences: int, ports: int = 1, pages: int = 0
     ) -> None:
-        self.max_tokens = max(max_tokens, program.max_length)
+        self.max_tokens = max_tokens if program.paged else max(max_tokens, program.max_length)
+        self.paged, self.pages = program.paged, pages
         self.max_sequences = max_sequences
         self.max_length = program.max_length
         self.table_sizes = program.table_sizes
@@ -109,6 +111,11 @@ class Lane(ABC):
                 f"{kind} {np.uint32(found).astype(np.int32)} is outside the model's 0 to "
                 f"{size - 1}; was it made by another model's tokenizer?"
             )
+        if self.paged:
+            if not isinstance(batch, Step) or position >= self.max_length:
+                raise InputError(f"this model runs steps of positions below {self.max_length}")
+            if fault := batch.fault(self.pages, self.max_sequences):
+                raise InputError(fault)
 
     def stand_by(self, seconds: float) -> None:  # noqa: B027
         """Spend idle time, for this long, on being ready for a query at once."""
@@ -160,9 +167,20 @@ class Backend(ABC):
     def compile(self, program: Program, max_tokens: int | None = None) -> Lane:
         """Pack the weights and fix the memory. `max_tokens` overrides the device's batch size."""
 
+    def compile_paged(self, program: Program, pages: int, max_tokens: int | None = None) -> Lane:
+        """`compile`, for a paged Program, with a cache of so many pages."""
+        raise DeviceError(f"{self.device} cannot generate text; use the cpu")
+
+    def page_bytes(self, program: Program) -> int:
+        return 4 * PAGE_TOKENS * program.cached_width
+
+    def spare_bytes(self, program: Program) -> float:
+        """What would be left for a cache, once `program` was compiled. It may be negative."""
+        return math.inf
+
     @abstractmethod
     def compile_offline(self, program: Program, whole: Lane) -> Lane:
-        """A lane that shares the weights of `whole`, and yields to online ones. Close it first."""
+        """A lane that yields to online ones, on the weights and cache of `whole`. Close it first."""
 
     def compile_part(self, part: Program, whole: Lane, max_tokens: int) -> Lane:
         """Compile one side of a cut of the Program that `whole` runs. Close it before `whole`."""

@@ -12,6 +12,7 @@ from crosslane.backends.base import Backend, Device, Lane, Worked
 from crosslane.preemption._gate import Gate
 from crosslane.preemption.gates import gate_of
 from crosslane.program import (
+    PAGE_TOKENS,
     Activation,
     Attention,
     Batch,
@@ -19,12 +20,17 @@ from crosslane.program import (
     Floats,
     Input,
     Linear,
+    Lookup,
     Norm,
     Op,
+    Pick,
     Pool,
     Pooling,
     Program,
+    Rope,
+    Step,
     Value,
+    floats,
 )
 
 DEVICE = Device("reference", "NumPy, for checking results", "none", ("fp32",))
@@ -37,16 +43,37 @@ class ReferenceBackend(Backend):
         self.gate = gate_of(self.device)
 
     def compile(self, program: Program, max_tokens: int | None = None) -> Lane:
-        return _ReferenceLane(program, max_tokens or 2048, self.gate, offline=False)
+        return _ReferenceLane(program, max_tokens or 2048, self.gate, _Held(program, 0), False)
+
+    def compile_paged(self, program: Program, pages: int, max_tokens: int | None = None) -> Lane:
+        return _ReferenceLane(program, max_tokens or 256, self.gate, _Held(program, pages), False)
 
     def compile_offline(self, program: Program, whole: Lane) -> Lane:
-        return _ReferenceLane(program, whole.max_tokens, self.gate, offline=True)
+        assert isinstance(whole, _ReferenceLane)
+        return _ReferenceLane(program, whole.max_tokens, self.gate, whole.held, offline=True)
+
+
+class _Held:
+    """What a model's lanes share: its matrices in fp32, and the cache of each Attention."""
+
+    def __init__(self, program: Program, pages: int) -> None:
+        self.pages = pages
+        self.matrices: dict[Op, Floats] = {}
+        self.caches: dict[Op, Floats] = {}  # [pages, PAGE_TOKENS, a token's keys and values]
+        for op in program.ops:
+            if isinstance(op, Lookup | Linear):
+                self.matrices[op] = floats(op.words if isinstance(op, Lookup) else op.weight)
+            elif isinstance(op, Attention) and program.paged:
+                shape = pages, PAGE_TOKENS, op.qkv.width - op.out.width
+                self.caches[op] = np.zeros(shape, np.float32)
 
 
 class _ReferenceLane(Lane):
-    def __init__(self, program: Program, max_tokens: int, gate: Gate, offline: bool) -> None:
-        super().__init__(program, max_tokens, max_sequences=max_tokens)
-        self._ops, self._gate, self._offline = program.ops, gate, offline
+    def __init__(
+        self, program: Program, max_tokens: int, gate: Gate, held: _Held, offline: bool
+    ) -> None:
+        super().__init__(program, max_tokens, max_sequences=max_tokens, pages=held.pages)
+        self._ops, self._gate, self.held, self._offline = program.ops, gate, held, offline
 
     def _forward(self, batch: Batch, rows: Floats | None, _port: int) -> Worked:
         inside = self._gate.watching if self._offline else self._gate.holding
@@ -60,31 +87,48 @@ class _ReferenceLane(Lane):
             for op in self._ops:
                 if self._offline:
                     self._gate.pass_()
-                result = _evaluate(op, [values[value] for value in op.inputs], batch, rows)
+                result = _evaluate(op, values, self.held, batch, rows)
                 values = {v: x for v, x in values.items() if last_reader.get(v) is not op}
                 values[op.out] = result.astype(np.float32, copy=False)
         return values[self._ops[-1].out], started, started, time.monotonic()
 
     def _release(self) -> None:
         self._ops = ()
+        del self.held
 
 
-def _evaluate(op: Op, inputs: list[Floats], batch: Batch, rows: Floats | None) -> Floats:
+def _evaluate(
+    op: Op, values: dict[Value, Floats], held: _Held, batch: Batch, rows: Floats | None
+) -> Floats:
+    inputs = [values[value] for value in op.inputs]
     match op:
         case Input():
             return np.array(rows)
         case Embed():
             ids, types, positions = batch.tokens
             return np.asarray(op.words[ids] + op.types[types] + op.positions[positions])
+        case Lookup():
+            return held.matrices[op][batch.tokens[0]]
         case Norm():
             x = np.sum(inputs, axis=0)
-            x -= x.mean(axis=1, keepdims=True)
-            x /= np.sqrt(np.square(x).mean(axis=1, keepdims=True) + op.epsilon)
-            return np.asarray(x * op.weight + op.bias)
+            if op.centred:
+                x -= x.mean(axis=1, keepdims=True)
+            return np.asarray(_unit_rms(x, op.epsilon) * op.weight + op.bias)
         case Linear():
-            return _ACTIVATIONS[op.activation](inputs[0] @ op.weight.T + op.bias)
+            y = _ACTIVATIONS[op.activation](inputs[0] @ held.matrices[op].T + op.bias)
+            y = y if op.gate is None else y * values[op.gate]
+            return y if op.residual is None else y + values[op.residual]
+        case Rope():
+            return _rotate(op, inputs[0], batch)
         case Attention():
-            return np.concatenate([_attend(op, x) for x in _sequences(inputs[0], batch)])
+            queries, pairs = np.split(inputs[0], [op.out.width], axis=1)
+            seen = _sequences(pairs, batch)
+            if isinstance(batch, Step):
+                seen = _with_earlier(seen, held.caches[op], batch)
+            return np.concatenate(list(map(partial(_attend, op), _sequences(queries, batch), seen)))
+        case Pick():
+            assert isinstance(batch, Step)
+            return inputs[0][batch.picks]
         case Pool():
             return np.stack(
                 [
@@ -98,13 +142,46 @@ def _sequences(x: Floats, batch: Batch) -> list[Floats]:
     return [x[start:stop] for start, stop in pairwise(batch.offsets)]
 
 
-def _attend(op: Attention, qkv: Floats) -> Floats:
-    length = len(qkv)
-    q, k, v = qkv.reshape(length, 3, op.heads, -1).transpose(1, 2, 0, 3)  # [heads, length, width]
+def _unit_rms(x: Floats, epsilon: float) -> Floats:
+    return np.asarray(x / np.sqrt(np.square(x).mean(axis=-1, keepdims=True) + epsilon))
+
+
+def _rotate(op: Rope, qkv: Floats, batch: Batch) -> Floats:
+    heads = qkv.reshape(len(qkv), -1, op.head_width)
+    turned, values = np.split(heads, [op.heads + op.kv_heads], axis=1)
+    if op.norms is not None:
+        turned = _unit_rms(turned, op.epsilon) * op.norms.repeat((op.heads, op.kv_heads), axis=0)
+    angles = batch.tokens[2].astype(np.float32)[:, None, None] * op.frequencies
+    cos, sin = np.cos(angles) * op.magnitude, np.sin(angles) * op.magnitude
+    a, b = np.split(turned, 2, axis=2)
+    turned = np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=2)
+    return np.concatenate([turned, values], axis=1).reshape(qkv.shape)
+
+
+def _with_earlier(sequences: list[Floats], cache: Floats, step: Step) -> list[Floats]:
+    """Write each sequence's new keys and values to its pages, and read back all that it has."""
+    seen = []
+    for new, pages, end in zip(sequences, step.pages, step.offsets[1:], strict=True):
+        page, row = np.divmod(np.arange(step.tokens[2, end - 1] + 1), PAGE_TOKENS)
+        cache[pages[page[-len(new) :]], row[-len(new) :]] = new
+        seen.append(cache[pages[page], row])
+    return seen
+
+
+def _attend(op: Attention, queries: Floats, pairs: Floats) -> Floats:
+    """The queries are those of the last tokens."""
+    length, keys = len(queries), len(pairs)
+    q = queries.reshape(length, op.heads, -1).transpose(1, 0, 2)  # [heads, length, width]
+    by_head = pairs.reshape(keys, 2, op.kv_heads, -1).transpose(1, 2, 0, 3)
+    k, v = by_head.repeat(op.heads // op.kv_heads, axis=1)
     scores = q @ k.transpose(0, 2, 1) * op.scale
+    distance = np.arange(keys) - np.arange(keys - length, keys)[:, None]
     if op.distance_bias is not None:
-        index = np.arange(length)
-        scores += op.distance_bias[:, op.distance_bias.shape[1] // 2 + index - index[:, None]]
+        scores += op.distance_bias[:, op.distance_bias.shape[1] // 2 + distance]
+    if op.behind is not None:
+        scores[:, distance < -op.behind] = -np.inf
+    if op.ahead is not None:
+        scores[:, distance > op.ahead] = -np.inf
     weights = np.exp(scores - scores.max(axis=2, keepdims=True))
     weights /= weights.sum(axis=2, keepdims=True)
     return np.asarray(weights @ v).transpose(1, 0, 2).reshape(length, -1)

@@ -1,5 +1,7 @@
 """Cuts: the places where one device can hand a batch to another."""
 
+from dataclasses import replace
+
 from crosslane.program.ops import Attention, Input, Linear, Rows
 from crosslane.program.program import Program
 
@@ -20,10 +22,7 @@ def cut(program: Program, at: int) -> tuple[Program, Program]:
     if at not in cut_points(program):
         raise ValueError(f"more than one value is live before op {at}")
     before, after = program.ops[:at], program.ops[at:]
-    return (
-        Program(before, program.max_length),
-        Program((Input(before[-1].out), *after), program.max_length),
-    )
+    return replace(program, ops=before), replace(program, ops=(Input(before[-1].out), *after))
 
 
 def front_cut(program: Program) -> int:

@@ -3,10 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
-import numpy as np
-from numpy.typing import NDArray
-
-Floats = NDArray[np.float32]
+from crosslane.program.stored import Floats, Stored, Weight
 
 # Attention heads are a whole number of matrix tiles wide. A model pads narrower ones with zeros.
 HEAD_MULTIPLE = 32
@@ -17,6 +14,7 @@ class Rows(Enum):
 
     TOKENS = auto()
     SEQUENCES = auto()
+    PICKS = auto()  # the tokens that a Step picks
 
 
 class Activation(Enum):
@@ -60,6 +58,18 @@ class Embed:
 
 
 @dataclass(frozen=True, eq=False)
+class Lookup:
+    """out = words[id]"""
+
+    out: Value
+    words: Stored  # [vocabulary, width], in one slab
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        return ()
+
+
+@dataclass(frozen=True, eq=False)
 class Input:
     """out = the rows that come with the batch, where another lane left off"""
 
@@ -72,7 +82,7 @@ class Input:
 
 @dataclass(frozen=True, eq=False)
 class Norm:
-    """out = layer_norm(x + residual) * weight + bias"""
+    """out = layer_norm(x + residual) * weight + bias. If not `centred`, it is an RMS norm."""
 
     out: Value
     x: Value
@@ -80,6 +90,7 @@ class Norm:
     weight: Floats  # [width]
     bias: Floats  # [width]
     epsilon: float
+    centred: bool = True
 
     @property
     def inputs(self) -> tuple[Value, ...]:
@@ -88,25 +99,55 @@ class Norm:
 
 @dataclass(frozen=True, eq=False)
 class Linear:
-    """out = activation(x @ weight.T + bias)"""
+    """out = activation(x @ weight.T + bias) * gate + residual"""
 
     out: Value
     x: Value
-    weight: Floats  # [out.width, x.width]
+    weight: Weight  # [out.width, x.width]. Each slab but the last has whole HEAD_MULTIPLEs of rows.
     bias: Floats  # [out.width]
     activation: Activation
+    gate: Value | None = None
+    residual: Value | None = None
 
     @property
     def inputs(self) -> tuple[Value, ...]:
-        return (self.x,)
+        return tuple(value for value in (self.x, self.gate, self.residual) if value is not None)
+
+
+@dataclass(frozen=True, eq=False)
+class Rope:
+    """Turns each head of the queries and the keys by its token's position. Values pass through.
+
+    A row is laid out as for Attention. With `norms`, a head first goes through an RMS norm. Then
+    its columns i and i + head_width / 2 turn by position * frequencies[i], and grow by `magnitude`.
+    """
+
+    out: Value
+    qkv: Value
+    heads: int
+    kv_heads: int
+    frequencies: Floats  # [head_width / 2]
+    magnitude: float
+    norms: Floats | None  # [2, head_width]: the weights for queries, and for keys
+    epsilon: float
+
+    @property
+    def head_width(self) -> int:
+        return 2 * len(self.frequencies)
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        return (self.qkv,)
 
 
 @dataclass(frozen=True, eq=False)
 class Attention:
     """out = softmax(q @ k.T * scale + bias) @ v, for each head, within each sequence.
 
-    A row of `qkv` is [3, heads, head_width]. Query i and key j of a sequence get the bias
-    `distance_bias[head, max_length - 1 + j - i]`.
+    A row of `qkv` is `heads` queries, then `kv_heads` keys, then as many values. Neighbouring
+    queries share a key. Query i sees key j of its sequence if -behind <= j - i <= ahead, and they
+    get the bias `distance_bias[head, max_length - 1 + j - i]`. In a paged Program, the keys and
+    values go into the cache, and those of earlier steps are seen too.
     """
 
     out: Value
@@ -114,6 +155,9 @@ class Attention:
     heads: int
     scale: float
     distance_bias: Floats | None  # [heads, 2 * max_length - 1]
+    kv_heads: int
+    behind: int | None = None  # None is no limit
+    ahead: int | None = None  # 0 is causal
 
     @property
     def head_width(self) -> int:
@@ -140,4 +184,16 @@ class Pool:
         return (self.x,)
 
 
-Op = Embed | Input | Norm | Linear | Attention | Pool
+@dataclass(frozen=True, eq=False)
+class Pick:
+    """out = x[Step.picks]"""
+
+    out: Value
+    x: Value
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        return (self.x,)
+
+
+Op = Embed | Lookup | Input | Norm | Linear | Rope | Attention | Pool | Pick

@@ -9,24 +9,28 @@ from crosslane.program.ops import (
     Activation,
     Attention,
     Embed,
-    Floats,
     Input,
     Linear,
+    Lookup,
     Norm,
     Op,
+    Pick,
     Pool,
     Pooling,
+    Rope,
     Rows,
     Value,
 )
+from crosslane.program.stored import Floats, Stored, Weight
 
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """Ops in the order that they run: an Embed or an Input first, and the result last."""
+    """Ops in the order that they run: an Embed, a Lookup or an Input first, and the result last."""
 
     ops: tuple[Op, ...]
     max_length: int  # of one sequence, in tokens
+    paged: bool = False  # it runs Steps, and its Attentions keep a cache
 
     @property
     def output(self) -> Value:
@@ -41,16 +45,29 @@ class Program:
     def table_sizes(self) -> tuple[int, int, int] | None:
         """How many ids, token types and positions there are, if this reads them."""
         embed = self.ops[0]
+        if isinstance(embed, Lookup):
+            return len(embed.words), 1, self.max_length
         if not isinstance(embed, Embed):
             return None
         return len(embed.words), len(embed.types), len(embed.positions)
+
+    @property
+    def cached_width(self) -> int:
+        """How many numbers the cache holds for each token, over all the layers."""
+        attentions = (op for op in self.ops if self.paged and isinstance(op, Attention))
+        return sum(2 * op.kv_heads * op.head_width for op in attentions)
+
+    @property
+    def is_quantized(self) -> bool:
+        weights = (op.weight for op in self.ops if isinstance(op, Linear))
+        return any(isinstance(weight, Stored) and weight.is_quantized for weight in weights)
 
 
 class Builder:
     """Appends ops and checks their shapes, so that no kernel has to."""
 
-    def __init__(self, max_length: int) -> None:
-        self._max_length = max_length
+    def __init__(self, max_length: int, paged: bool = False) -> None:
+        self._max_length, self._paged = max_length, paged
         self._ops: list[Op] = []
 
     def embed(self, words: Floats, positions: Floats, types: Floats | None = None) -> Value:
@@ -60,49 +77,117 @@ class Builder:
         tables = (_weight(table, len(table), width) for table in (words, types, positions))
         return self._add(Embed(Value(Rows.TOKENS, width), *tables))
 
+    def lookup(self, words: Stored) -> Value:
+        if len(words.slabs) != 1:
+            raise ValueError("a table of words has one format")
+        return self._add(Lookup(Value(Rows.TOKENS, words.shape[1]), words))
+
     def norm(
         self, x: Value, weight: Floats, bias: Floats, epsilon: float, residual: Value | None = None
     ) -> Value:
-        if residual is not None and (residual.rows, residual.width) != (x.rows, x.width):
-            raise ValueError(f"cannot add {residual} to {x}")
+        _require_like(x, residual)
         weight, bias = _weight(weight, x.width), _weight(bias, x.width)
         return self._add(Norm(Value(x.rows, x.width), x, residual, weight, bias, epsilon))
+
+    def rms_norm(self, x: Value, weight: Floats, epsilon: float) -> Value:
+        weight, bias = _weight(weight, x.width), np.zeros(x.width, np.float32)
+        return self._add(Norm(Value(x.rows, x.width), x, None, weight, bias, epsilon, False))
 
     def linear(
         self,
         x: Value,
-        weight: Floats,
+        weight: Weight,
         bias: Floats | None = None,
         activation: Activation = Activation.NONE,
+        *,
+        gate: Value | None = None,
+        residual: Value | None = None,
     ) -> Value:
         width = len(weight)
         bias = np.zeros(width, np.float32) if bias is None else _weight(bias, width)
-        weight = _weight(weight, width, x.width)
-        return self._add(Linear(Value(x.rows, width), x, weight, bias, activation))
+        if not isinstance(weight, Stored):
+            weight = _weight(weight, width, x.width)
+        elif any(slab.width != x.width for slab in weight.slabs):
+            raise ValueError(f"expected a weight of shape {width, x.width}, not {weight.shape}")
+        elif any(slab.rows % HEAD_MULTIPLE for slab in weight.slabs[:-1]):
+            raise ValueError(f"only the last slab may end between multiples of {HEAD_MULTIPLE}")
+        out = Value(x.rows, width)
+        _require_like(out, gate, residual)
+        return self._add(Linear(out, x, weight, bias, activation, gate, residual))
+
+    def rope(
+        self,
+        qkv: Value,
+        heads: int,
+        kv_heads: int,
+        frequencies: Floats,
+        magnitude: float = 1.0,
+        norms: Floats | None = None,
+        epsilon: float = 0.0,
+    ) -> Value:
+        width = _head_width(qkv, heads, kv_heads)
+        frequencies = _weight(frequencies, width // 2)
+        norms = None if norms is None else _weight(norms, 2, width)
+        out = Value(Rows.TOKENS, qkv.width)
+        return self._add(Rope(out, qkv, heads, kv_heads, frequencies, magnitude, norms, epsilon))
 
     def attention(
-        self, qkv: Value, heads: int, scale: float, distance_bias: Floats | None = None
+        self,
+        qkv: Value,
+        heads: int,
+        scale: float,
+        distance_bias: Floats | None = None,
+        *,
+        kv_heads: int | None = None,
+        behind: int | None = None,
+        ahead: int | None = None,
     ) -> Value:
-        if qkv.rows is not Rows.TOKENS or qkv.width % (3 * heads * HEAD_MULTIPLE):
-            raise ValueError(f"{qkv} is not 3 x {heads} heads of a multiple of {HEAD_MULTIPLE}")
+        kv_heads = kv_heads or heads
+        out = Value(Rows.TOKENS, heads * _head_width(qkv, heads, kv_heads))
+        if self._paged and (ahead != 0 or distance_bias is not None):
+            raise ValueError("attention over a cache is causal, and has no bias")
+        if min(behind or 0, ahead or 0) < 0:
+            raise ValueError("a token must see itself")
         if distance_bias is not None:
             distance_bias = _weight(distance_bias, heads, 2 * self._max_length - 1)
-        out = Value(Rows.TOKENS, qkv.width // 3)
-        return self._add(Attention(out, qkv, heads, scale, distance_bias))
+        # A reach as long as any sequence is no limit.
+        behind = None if behind is None or behind >= self._max_length else behind
+        ahead = None if ahead is None or ahead >= self._max_length else ahead
+        return self._add(Attention(out, qkv, heads, scale, distance_bias, kv_heads, behind, ahead))
 
     def pool(self, x: Value, *modes: Pooling) -> Value:
         if x.rows is not Rows.TOKENS or not modes:
             raise ValueError("pooling takes token rows and at least one mode")
         return self._add(Pool(Value(Rows.SEQUENCES, x.width * len(modes)), x, modes))
 
+    def pick(self, x: Value) -> Value:
+        if x.rows is not Rows.TOKENS or not self._paged:
+            raise ValueError("picking takes token rows, in a paged program")
+        return self._add(Pick(Value(Rows.PICKS, x.width), x))
+
     def build(self) -> Program:
-        return Program(tuple(self._ops), self._max_length)
+        return Program(tuple(self._ops), self._max_length, self._paged)
 
     def _add(self, op: Op) -> Value:
-        if isinstance(op, Embed) == bool(self._ops):
-            raise ValueError("a program has one Embed, as its first op")
+        if isinstance(op, Embed | Lookup) == bool(self._ops):
+            raise ValueError("a program has one Embed or Lookup, as its first op")
         self._ops.append(op)
         return op.out
+
+
+def _require_like(value: Value, *others: Value | None) -> None:
+    for other in others:
+        if other is not None and (other.rows, other.width) != (value.rows, value.width):
+            raise ValueError(f"cannot combine {other} with {value}")
+
+
+def _head_width(qkv: Value, heads: int, kv_heads: int) -> int:
+    count = heads + 2 * kv_heads
+    if qkv.rows is not Rows.TOKENS or qkv.width % (count * HEAD_MULTIPLE) or heads % kv_heads:
+        raise ValueError(
+            f"{qkv} is not {heads} + 2 x {kv_heads} heads of a multiple of {HEAD_MULTIPLE}"
+        )
+    return qkv.width // count
 
 
 def _weight(array: Floats, *shape: int) -> Floats:
