@@ -1,5 +1,6 @@
 """The back ends, and the choice among them."""
 
+import copy
 import re
 
 from crosslane.backends import reference
@@ -7,9 +8,11 @@ from crosslane.backends.base import Backend, Device, Lane
 from crosslane.backends.cpu import topology
 from crosslane.backends.cpu.discovery import find_cpu
 from crosslane.backends.cuda.discovery import find_gpus
+from crosslane.backends.cuda.untried import without_gpus_if_untried
 from crosslane.errors import DeviceError, InputError
+from crosslane.program import Attention, Program
 
-__all__ = ["Backend", "Device", "Lane", "list_devices", "open_backends"]
+__all__ = ["Backend", "Device", "Lane", "backends_for", "list_devices", "open_backends"]
 
 
 def list_devices() -> list[Device]:
@@ -48,6 +51,27 @@ def open_backends(
         near = topology.cpus_near({node for other in others for node in other.numa_nodes})
         backends.append(CpuBackend(precision, threads, cpus=near))
     return backends
+
+
+def backends_for(
+    program: Program, backends: list[Backend], device: str, precision: str
+) -> list[Backend]:
+    """Settle what `auto` left open in `open_backends(device, precision)`, given the model.
+
+    A decoder's activations can pass the range of fp16, so on a GPU it gets bf16.
+    """
+    if device == "auto":
+        backends = without_gpus_if_untried(program, backends)
+    is_decoder = any(isinstance(op, Attention) and op.ahead == 0 for op in program.ops)
+    if precision != "auto" or not is_decoder:
+        return backends
+    return [_in_bf16(each) if each.device.startswith("cuda") else each for each in backends]
+
+
+def _in_bf16(gpu: Backend) -> Backend:
+    other = copy.copy(gpu)  # an encoder may be using this one
+    other.precision = "bf16"
+    return other
 
 
 def _find(name: object) -> Device:

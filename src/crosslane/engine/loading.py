@@ -4,7 +4,7 @@ import os
 from types import EllipsisType
 
 from crosslane.architectures import build_encoder
-from crosslane.backends import open_backends
+from crosslane.backends import backends_for, open_backends
 from crosslane.checkpoints import Checkpoint, open_checkpoint
 from crosslane.engine import arguments
 from crosslane.engine.deployment import Deployment
@@ -93,12 +93,14 @@ class Devices:
     def __init__(self, device: str, precision: str, threads: int | None) -> None:
         self._backends = open_backends(device, precision, threads, _gpu_memory, _reserve)
         self._may_skip = device == "auto"
+        self._asked = device, precision
 
     def take(
         self, name: str, checkpoint: Checkpoint, plan: str, max_queue: int, keep_all: bool = False
     ) -> tuple[Deployment, Interface]:
         program, signature = build_encoder(checkpoint)
         options = {"may_skip": self._may_skip, "keep_all": keep_all}
-        deployment = deploy(name, program, self._backends, plan, max_queue, **options)
+        backends = backends_for(program, self._backends, *self._asked)
+        deployment = deploy(name, program, backends, plan, max_queue, **options)
         precision = deployment.backends[0].precision
         return deployment, Interface(name, precision, signature, checkpoint.modules)
