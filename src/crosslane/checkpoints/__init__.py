@@ -4,6 +4,7 @@ A checkpoint is only ever data: nothing here unpickles a file or runs a checkpoi
 """
 
 from crosslane.checkpoints.checkpoint import Checkpoint, open_checkpoint
+from crosslane.checkpoints.dialect import Dialect
 from crosslane.checkpoints.modules import Dense, Modules
 from crosslane.checkpoints.settings import Settings
 from crosslane.checkpoints.tokenizer import Template, Tokenization
@@ -12,6 +13,7 @@ from crosslane.checkpoints.weights import Weights
 __all__ = [
     "Checkpoint",
     "Dense",
+    "Dialect",
     "Modules",
     "Settings",
     "Template",

@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass
 
+from crosslane.checkpoints.dialect import Dialect, read_dialect
 from crosslane.checkpoints.folder import Folder, open_folder
 from crosslane.checkpoints.modules import Modules, read_modules
 from crosslane.checkpoints.settings import Settings
@@ -23,6 +24,9 @@ class Checkpoint:
 
     def read_tokenizer(self) -> Tokenization:
         return read_tokenizer(self.folder, self.config, self.modules.transformer)
+
+    def read_dialect(self) -> Dialect:
+        return read_dialect(self.folder, self.config)
 
 
 def open_checkpoint(name_or_path: str | os.PathLike[str], revision: str | None) -> Checkpoint:

@@ -36,13 +36,7 @@ def read_tokenizer(folder: Folder, config: Settings, module: Settings) -> Tokeni
     """`module` holds the settings of sentence-transformers' Transformer module."""
     settings = Settings.read(folder.find("tokenizer_config.json"))
     settings.expect("truncation_side", "right")
-    if path := folder.find("tokenizer.json"):
-        tokenizer = _parse(path)
-    else:
-        tokenizer = build_tokenizer(folder, settings, config)
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
-    _apply_settings(tokenizer, settings)
+    tokenizer = open_tokenizer(folder, settings, config)
     if module.get("do_lower_case", False):
         steps = filter(None, (normalizers.Lowercase(), tokenizer.normalizer))
         tokenizer.normalizer = normalizers.Sequence(list(steps))
@@ -51,6 +45,18 @@ def read_tokenizer(folder: Folder, config: Settings, module: Settings) -> Tokeni
     tokenizer.post_processor = None
     max_length = module.count("max_seq_length", settings.count("model_max_length", sys.maxsize))
     return Tokenization(tokenizer, template, max_length)
+
+
+def open_tokenizer(folder: Folder, settings: Settings, config: Settings) -> Tokenizer:
+    """`settings` is tokenizer_config.json. The result still adds its special tokens."""
+    if path := folder.find("tokenizer.json"):
+        tokenizer = _parse(path)
+    else:
+        tokenizer = build_tokenizer(folder, settings, config)
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    _apply_settings(tokenizer, settings)
+    return tokenizer
 
 
 def _parse(path: Path) -> Tokenizer:
