@@ -6,9 +6,19 @@ from hashlib import sha256
 import numpy as np
 
 from crosslane.architectures.families import FAMILIES, Family
+from crosslane.architectures.quantizing import quantized
 from crosslane.checkpoints import Checkpoint, Modules, Settings, Tokenization, Weights
 from crosslane.errors import CheckpointError
-from crosslane.program import HEAD_MULTIPLE, Activation, Builder, Floats, Pooling, Program, Value
+from crosslane.program import (
+    HEAD_MULTIPLE,
+    Activation,
+    Builder,
+    Floats,
+    Format,
+    Pooling,
+    Program,
+    Value,
+)
 
 _ACTIVATIONS = {
     "gelu": Activation.GELU,
@@ -46,7 +56,9 @@ class Signature:
     weights_digest: bytes
 
 
-def build_encoder(checkpoint: Checkpoint) -> tuple[Program, Signature]:
+def build_encoder(
+    checkpoint: Checkpoint, quantize: Format | None = None
+) -> tuple[Program, Signature]:
     config, modules = checkpoint.config, checkpoint.modules
     family = config.choice("model_type", FAMILIES)
     config.expect("position_embedding_type", "absolute")
@@ -79,7 +91,7 @@ def build_encoder(checkpoint: Checkpoint) -> tuple[Program, Signature]:
         other_head=None if modules.pooling or labels else next(others, None),
         weights_digest=sha256(b"".join(each.checksums() for each in encoder.sources)).digest(),
     )
-    return encoder.builder.build(), signature
+    return quantized(encoder.builder.build(), quantize, checkpoint.folder.name), signature
 
 
 def is_classifier(checkpoint: Checkpoint) -> bool:

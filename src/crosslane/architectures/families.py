@@ -1,6 +1,7 @@
-"""The families of encoder. They share one definition, and differ mostly in names."""
+"""The families of BERT and of Llama. Those of each kind share one definition."""
 
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from crosslane.program import Activation
 
@@ -76,4 +77,29 @@ FAMILIES = {
     ),
     "roberta": _ROBERTA,
     "xlm-roberta": _ROBERTA,
+}
+
+
+@dataclass(frozen=True)
+class DecoderFamily:
+    context: int  # if config.json gives none
+    head_width: int | None = None  # likewise. None is an equal share of the model's width.
+    biased: tuple[str, ...] = ()  # the projections that always have a bias
+    biased_by: tuple[tuple[str, tuple[str, ...]], ...] = ()  # and those that a setting gives one
+    norms_heads: bool = False  # each query and key goes through an RMS norm
+    # Which layers have a sliding window. "late" is from max_window_layers on, if it is switched on.
+    windows: Literal["never", "always", "late"] = "never"
+
+
+_QKV = ("q_proj", "k_proj", "v_proj")
+_ATTENTION_BIAS = "attention_bias", (*_QKV, "o_proj")
+_MLP_BIAS = "mlp_bias", ("gate_proj", "up_proj", "down_proj")
+
+DECODERS = {
+    "llama": DecoderFamily(2048, biased_by=(_ATTENTION_BIAS, _MLP_BIAS)),
+    "mistral": DecoderFamily(131_072, windows="always"),
+    "qwen2": DecoderFamily(32_768, biased=_QKV, windows="late"),
+    "qwen3": DecoderFamily(
+        32_768, head_width=128, biased_by=(_ATTENTION_BIAS,), norms_heads=True, windows="late"
+    ),
 }
