@@ -39,6 +39,14 @@ def build_decoder(checkpoint: Checkpoint, quantize: Format | None = None) -> Pro
     return quantized(builder.build(), quantize, checkpoint.folder.name)
 
 
+def weight_checksums(checkpoint: Checkpoint) -> bytes:
+    """Of every tensor that `build_decoder` uses. It reads them all."""
+    decoder = Decoder(checkpoint, Builder(context_length(checkpoint), paged=True))
+    decoder.final_norm(decoder.layers())
+    decoder.output_matrix()
+    return decoder.weights.checksums()
+
+
 def context_length(checkpoint: Checkpoint) -> int:
     config = checkpoint.config
     default = config.choice("model_type", DECODERS).context

@@ -25,6 +25,10 @@ _WINDOW, _CUT_TOKENS = 16_384, 32
 _BREAK = "\ufdd0\ufdef"
 
 
+class ContextError(InputError):
+    """A prompt is longer than the model's context. OpenAI's clients know it by its own code."""
+
+
 class Prompter:
     """Any thread may call it."""
 
@@ -124,8 +128,8 @@ class Prompter:
         if tokens > self._max_length:
             raise self._too_long(f"{tokens:,} tokens")
 
-    def _too_long(self, size: str) -> InputError:
-        return InputError(
+    def _too_long(self, size: str) -> ContextError:
+        return ContextError(
             f"the prompt has {size}, and the model's context holds {self._max_length:,} tokens; "
             "shorten it"
         )

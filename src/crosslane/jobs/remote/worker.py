@@ -49,7 +49,8 @@ class Remote:
         self.url = self._client.url
         self._info = info = self._ask_info()
         if "embedding" not in info.model_type:
-            raise InputError(f"{model} cannot embed: it scores or classifies; name another model")
+            does = "generates text" if "generator" in info.model_type else "scores or classifies"
+            raise InputError(f"{model} cannot embed: it {does}; name another model")
         served = info.crosslane
         self.overrides = served.overrides
         self.about = About(served.digest, served.precision, info.max_input_length, served.prompts)
