@@ -9,6 +9,7 @@ __all__ = [
     "Chunks",
     "CrosslaneError",
     "DeadlineError",
+    "Generation",
     "Model",
     "OverloadError",
     "Ranking",
@@ -23,7 +24,17 @@ __all__ = [
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from crosslane.engine import Chunks, Model, Ranking, Status, Usage, configure, load, trace
+    from crosslane.engine import (
+        Chunks,
+        Generation,
+        Model,
+        Ranking,
+        Status,
+        Usage,
+        configure,
+        load,
+        trace,
+    )
     from crosslane.preemption.guest import offline
 else:
     # The engine brings NumPy and the tokenizers, which `crosslane --help` should not wait for.

@@ -2,6 +2,7 @@
 
 from crosslane.engine.arguments import LongText
 from crosslane.engine.chunking import DEFAULT_OVERLAP
+from crosslane.engine.generation.options import Generation
 from crosslane.engine.loading import configure, load
 from crosslane.engine.model import Model
 from crosslane.engine.results import Chunks, Ranking, Status, Usage
@@ -10,6 +11,7 @@ from crosslane.engine.tracing import trace
 __all__ = [
     "DEFAULT_OVERLAP",
     "Chunks",
+    "Generation",
     "LongText",
     "Model",
     "Ranking",

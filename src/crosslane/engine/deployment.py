@@ -70,11 +70,16 @@ def _lane_status(backend: Backend, plans: list[Plan]) -> LaneStatus:
         devices = plan.name.removesuffix(" offline").split("+")
         return devices == [backend.device] or backend.device in set(devices) - {"cpu"}
 
+    faults = (plan.fault for plan in plans if plan.fault and is_to_blame(plan))
+    return lane_status(backend, next(faults, None))
+
+
+def lane_status(backend: Backend, problem: str | None) -> LaneStatus:
     gate, yields = backend.gate, sorted(backend.gate.yields())
     return LaneStatus(
         backend.device,
         backend.precision,
-        problem=next((plan.fault for plan in plans if plan.fault and is_to_blame(plan)), None),
+        problem,
         delay=ENGINE.station(backend).contention.delay,
         suspensions=gate.suspensions,
         suspended=gate.suspended,

@@ -1,19 +1,27 @@
 """Loading a Model, and the settings that all of a process's models share."""
 
 import os
+from collections.abc import Sequence
 from types import EllipsisType
 
-from crosslane.architectures import build_encoder
-from crosslane.backends import backends_for, open_backends
+from crosslane.architectures import build_decoder, build_encoder, generates
+from crosslane.backends import open_backends
 from crosslane.checkpoints import Checkpoint, open_checkpoint
 from crosslane.engine import arguments
 from crosslane.engine.deployment import Deployment
+from crosslane.engine.generation.generator import Generator
+from crosslane.engine.generation.loops import Loops
+from crosslane.engine.generation.model import GeneratingModel
+from crosslane.engine.generation.placing import Placement, place
 from crosslane.engine.interface import Interface
 from crosslane.engine.model import Model
 from crosslane.engine.planning import deploy
+from crosslane.errors import InputError
 from crosslane.preemption.gates import set_floor
+from crosslane.program import Format
 
 DEFAULT_MAX_QUEUE = 2**22  # tokens: 50 MB of them
+_QUANTIZED = {"q8_0": Format.Q8_0, "q4_0": Format.Q4_0}
 
 _gpu_memory: int | None = None
 _reserve: float | None = None
@@ -57,17 +65,27 @@ def load(
     revision: str | None = None,
     plan: str = "auto",
     max_queue: int = DEFAULT_MAX_QUEUE,
+    quantize: str | None = None,
+    cache: int | str | None = None,
+    gpu_layers: int | None = None,
+    shares: Sequence[float] | None = None,
 ) -> Model:
-    """Load a model from the Hugging Face hub or from a folder.
+    """Load a model from the Hugging Face hub, a folder or a GGUF file.
 
     `device` is auto (the CPU and every usable GPU), or one or more of cpu, cuda, cuda:N and
     reference, with commas between. Each batch goes where it will finish first, unless `plan`
     forces cpu, gpu, cpu+gpu or gpu+cpu. `precision` is auto, or one that `crosslane devices`
     lists. `threads` limits the CPU's compute threads. A call is refused while `max_queue` tokens
     are waiting. A model that is in the cache loads with no network request, unless `revision`
-    names a branch or a tag.
+    names a branch or a tag. `quantize` is q8_0 or q4_0, for weights that are not yet quantized.
+
+    The rest are for a model that generates text, which lives on the first device unless it is
+    split. `cache` is the size of its KV cache: a count of bytes, or text such as "2GiB".
+    `gpu_layers` puts so many layers on the first device and the rest on the CPU, as happens anyway
+    if it does not fit. `shares` splits every layer, with a proportion for each name in `device`.
     """
-    return open_model(name_or_path, device, precision, threads, revision, plan, max_queue)
+    usual = name_or_path, device, precision, threads, revision, plan, max_queue
+    return open_model(*usual, quantize=quantize, cache=cache, gpu_layers=gpu_layers, shares=shares)
 
 
 def open_model(
@@ -79,28 +97,73 @@ def open_model(
     plan: str = "auto",
     max_queue: int = DEFAULT_MAX_QUEUE,
     keep_all: bool = False,
+    *,
+    quantize: str | None = None,
+    cache: int | str | None = None,
+    gpu_layers: int | None = None,
+    shares: Sequence[float] | None = None,
 ) -> Model:
     """`keep_all` is for a survey: it calibrates afresh, and keeps the mixed plans that lose."""
     max_queue = arguments.whole_number("max_queue", max_queue, 1, 2**40)
-    devices = Devices(device, precision, threads)
+    devices = Devices(
+        device,
+        precision,
+        threads,
+        quantize=quantize,
+        cache=cache,
+        gpu_layers=gpu_layers,
+        shares=shares,
+    )
     checkpoint = open_checkpoint(name_or_path, revision)
-    return Model(*devices.take(os.fspath(name_or_path), checkpoint, plan, max_queue, keep_all))
+    name = os.fspath(name_or_path)
+    if not generates(checkpoint):
+        return Model(*devices.take(name, checkpoint, plan, max_queue, keep_all))
+    if keep_all:
+        raise InputError(f"{name} generates text, so it has no plans to compare; load an encoder")
+    return GeneratingModel(devices.take_generator(name, checkpoint, plan, max_queue))
 
 
 class Devices:
     """They are opened first, so that a wrong one is refused before anything is downloaded."""
 
-    def __init__(self, device: str, precision: str, threads: int | None) -> None:
-        self._backends = open_backends(device, precision, threads, _gpu_memory, _reserve)
+    def __init__(
+        self,
+        device: str,
+        precision: str,
+        threads: int | None,
+        *,
+        quantize: str | None = None,
+        cache: int | str | None = None,
+        gpu_layers: int | None = None,
+        shares: Sequence[float] | None = None,
+    ) -> None:
+        if quantize is not None and not (isinstance(quantize, str) and quantize in _QUANTIZED):
+            raise InputError(f'quantize must be "q8_0", "q4_0" or None, not {quantize!r}')
+        self._quantize = None if quantize is None else _QUANTIZED[quantize]
+        self._placement = Placement.checked(device, cache, gpu_layers, shares)
         self._may_skip = device == "auto"
-        self._asked = device, precision
+        if gpu_layers is not None and isinstance(device, str) and not self._may_skip:
+            device += ",cpu"  # for the other layers
+        self._backends = open_backends(device, precision, threads, _gpu_memory, _reserve)
 
     def take(
         self, name: str, checkpoint: Checkpoint, plan: str, max_queue: int, keep_all: bool = False
     ) -> tuple[Deployment, Interface]:
-        program, signature = build_encoder(checkpoint)
+        self._placement.refuse(name)
+        program, signature = build_encoder(checkpoint, self._quantize)
         options = {"may_skip": self._may_skip, "keep_all": keep_all}
-        backends = backends_for(program, self._backends, *self._asked)
-        deployment = deploy(name, program, backends, plan, max_queue, **options)
+        deployment = deploy(name, program, self._backends, plan, max_queue, **options)
         precision = deployment.backends[0].precision
         return deployment, Interface(name, precision, signature, checkpoint.modules)
+
+    def take_generator(
+        self, name: str, checkpoint: Checkpoint, plan: str, max_queue: int
+    ) -> Generator:
+        if plan != "auto":
+            raise InputError(
+                f"{name} generates text, so it has no plan {plan!r}; choose where it runs with "
+                "device, gpu_layers or shares"
+            )
+        program, dialect = build_decoder(checkpoint, self._quantize), checkpoint.read_dialect()
+        online, offline, pages = place(program, self._backends, self._placement, self._may_skip)
+        return Generator(Loops(name, online, offline, pages, max_queue), program, dialect)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from functools import lru_cache, partial
-from threading import Lock
 from typing import Self
 
 import numpy as np
@@ -13,10 +12,12 @@ from crosslane.engine.calls import Call
 from crosslane.engine.chunking import DEFAULT_OVERLAP, MAX_CHARACTERS, Chunker, pack_chunks
 from crosslane.engine.deployment import Deployment
 from crosslane.engine.feeding import BRIEF, feed, is_query
+from crosslane.engine.generation.generator import Generator
+from crosslane.engine.generation.methods import Generating
 from crosslane.engine.interface import Interface, Task
 from crosslane.engine.offloading import Pack, pack_slice
 from crosslane.engine.packing import Packed, Packer
-from crosslane.engine.results import Chunks, Ranking, Status, Usage
+from crosslane.engine.results import Chunks, Ranking, Status, Usage, add_usage
 from crosslane.engine.scores import best, fused, sigmoid
 from crosslane.engine.tokenizing import CHARACTERS_PER_TOKEN
 from crosslane.engine.waiting import aside, blocking
@@ -27,17 +28,18 @@ from crosslane.program import Batch, Floats
 from crosslane.program._rows import deliver
 from crosslane.scheduling.work import NEVER
 
-_USAGE_LOCK = Lock()  # threads, and models, may share one Usage
 _MOST = 2**31
 
 
-class Model:
+class Model(Generating):
     """A model on its devices, made by `crosslane.load`.
 
     Any number of threads and event loops may call it, and their texts share batches. A call that
     has a `timeout` raises DeadlineError once that many seconds have passed. One with the
     `priority` "offline" is suspended whenever an online call, to any model, needs its device.
     """
+
+    _generator: Generator | None = None
 
     def __init__(self, deployment: Deployment, interface: Interface) -> None:
         self._deployment, self._interface, self._packer = deployment, interface, interface.packer
@@ -157,7 +159,7 @@ class Model:
         with self._call(priority, timeout) as call:
             tokens = await feed(call, texts, pack, receive, len(prefix), MAX_CHARACTERS)
             chunks = await call.aside(assemble) if sum(map(len, places)) > BRIEF else assemble()
-        _add_usage(usage, tokens, 0)
+        add_usage(usage, tokens, 0)
         return chunks
 
     async def arerank(
@@ -320,14 +322,14 @@ class Model:
         out = np.empty((len(texts), width), np.float32)
         if not is_query(texts, extra):
             counts = await self._fill(out, call, texts, pack, extra, normalize, refuse)
-            _add_usage(usage, *counts)
+            add_usage(usage, *counts)
             return out
         batch, cut = pack(self._packer, texts)
         if cut and refuse:
             raise self._interface.too_long(cut[0])
         if (bad := deliver(await call.ask(batch), out, 0, normalize)) is not None:
             raise self._interface.not_finite(bad)
-        _add_usage(usage, batch.token_count, len(cut))
+        add_usage(usage, batch.token_count, len(cut))
         return out
 
     async def _fill(
@@ -382,6 +384,12 @@ class Model:
             raise CrosslaneError("the model is closed; load it again")
         self._interface.require(task)
 
+    def _generator_for(self, task: str) -> Generator:
+        raise InputError(
+            f"{self._interface.name} cannot {task}: it is not a text generator; use it to embed, "
+            "rerank or classify, or load another model"
+        )
+
     def _prompt(self, name: str | None, prefix: str | None) -> tuple[str, int]:
         """The prompt's text, and the token that pooling starts at."""
         if prefix is None:
@@ -403,10 +411,3 @@ def _check_prefilter(prefilter: object, fusion: float, raw: bool) -> None:
         prefilter._require("prefilter")
     if fusion and (prefilter is None or raw):
         raise InputError("fusion mixes in a prefilter's score from 0 to 1; give one, and no raw")
-
-
-def _add_usage(usage: Usage | None, tokens: int, truncated: int) -> None:
-    if usage is not None:
-        with _USAGE_LOCK:
-            usage.tokens += tokens
-            usage.truncated += truncated

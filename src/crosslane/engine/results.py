@@ -1,19 +1,29 @@
 """What a call gives back, beside plain arrays."""
 
 from dataclasses import dataclass
+from threading import Lock
 
 import numpy as np
 from numpy.typing import NDArray
 
 from crosslane.program import Floats
 
+_USAGE_LOCK = Lock()  # threads, and models, may share one Usage
+
 
 @dataclass
 class Usage:
     """Running totals. A call that is given one adds to it, unless the call fails."""
 
-    tokens: int = 0  # that the model ran, special tokens and prompts included
+    tokens: int = 0  # that the model ran, special tokens, prompts and generated ones included
     truncated: int = 0  # texts, or query and document pairs, that were cut
+
+
+def add_usage(usage: Usage | None, tokens: int, truncated: int) -> None:
+    if usage is not None:
+        with _USAGE_LOCK:
+            usage.tokens += tokens
+            usage.truncated += truncated
 
 
 @dataclass(frozen=True, eq=False)

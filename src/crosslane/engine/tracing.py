@@ -14,7 +14,7 @@ from typing import TextIO
 
 from crosslane.errors import InputError, OutputError
 from crosslane.program import Batch, Timing
-from crosslane.scheduling import Run
+from crosslane.scheduling import Run, Station
 
 _DEVICES, _THREADS = 1, 2  # the two groups of tracks
 
@@ -38,8 +38,7 @@ class _Timeline:
             self._host_span("tokenize", began, time.monotonic(), counts)
 
     def add_run(self, run: Run, timing: Timing) -> None:
-        called, launched, started, ended, returned = timing
-        station = run.stage.station
+        called = timing.called
         oldest = min((piece.request.submitted for piece in run.pieces), default=called)
         facts = {
             "plan": run.plan.name,
@@ -49,6 +48,14 @@ class _Timeline:
             "queued_ms": round(1e3 * (called - oldest), 3),
         }
         name = f"{run.tokens:,} tokens" if run.pieces else "probe"
+        self._add(run.stage.station, name, timing, facts)
+
+    def add_step(self, station: Station, step: Batch, timing: Timing) -> None:
+        facts = {"tokens": step.token_count, "texts": step.sequence_count}
+        self._add(station, f"{step.token_count:,} tokens", timing, facts)
+
+    def _add(self, station: Station, name: str, timing: Timing, facts: object) -> None:
+        called, launched, started, ended, returned = timing
         with self._lock:
             self._span(_DEVICES, station, station.name, name, started, ended, facts)
             self._host_span("stage", called, launched, {})

@@ -6,15 +6,16 @@ below block and never yield, so that the coroutine ends in one step with no even
 
 import asyncio
 import os
+import sys
 import time
 from collections import deque
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, partial, wraps
 from queue import Empty, SimpleQueue
 from threading import local
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, Protocol, TypeVar
 from weakref import ref
 
 from crosslane.engine.dispatch import ENGINE
@@ -26,6 +27,14 @@ T = TypeVar("T")
 
 # Seconds. A shorter run is done on the event loop itself: a thread takes about as long to wake.
 LONGEST_ON_LOOP = 0.001
+
+
+class Awaited(Protocol):
+    deadline: float
+    on_settled: Callable[[], None] | None
+
+    @property
+    def settled(self) -> bool: ...
 
 
 class _Mailbox:
@@ -89,8 +98,40 @@ def blocking(call: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
             this_thread.blocking = before
         raise AssertionError("a blocking call yielded")
 
-    block.__name__ = call.__name__.removeprefix("a")
-    block.__qualname__ = call.__qualname__.removesuffix(call.__name__) + block.__name__
+    return _renamed(block)
+
+
+def blocking_stream(call: Callable[P, AsyncGenerator[T]]) -> Callable[P, Generator[T]]:
+    """The same for a call that gives an async generator, of anything but None."""
+
+    @blocking
+    async def advance(items: AsyncGenerator[T], close: bool) -> T | None:
+        # Or an event loop that is running on this thread would adopt it, and close it as it ends.
+        hooks = sys.get_asyncgen_hooks()
+        try:
+            sys.set_asyncgen_hooks(None, None)
+            return await (items.aclose() if close else anext(items, None))
+        finally:
+            sys.set_asyncgen_hooks(*hooks)
+
+    def each_of(items: AsyncGenerator[T]) -> Generator[T]:
+        try:
+            while (item := advance(items, close=False)) is not None:
+                yield item
+        finally:
+            advance(items, close=True)
+
+    @wraps(call)
+    def block(*args: P.args, **options: P.kwargs) -> Generator[T]:
+        return each_of(call(*args, **options))
+
+    return _renamed(block)
+
+
+def _renamed(block: Callable[P, T]) -> Callable[P, T]:
+    name = block.__name__.removeprefix("a")
+    block.__qualname__ = block.__qualname__.removesuffix(block.__name__) + name
+    block.__name__ = name
     return block
 
 
@@ -111,7 +152,7 @@ def submit(request: Request, is_all: bool, is_alone: bool = False) -> None:
         _mailbox(asyncio.get_running_loop()).send(request)
 
 
-async def until_settled(request: Request) -> None:
+async def until_settled(request: Awaited) -> None:
     """Return once it is, or at its deadline."""
     left = request.deadline - time.monotonic()
     if this_thread.blocking:

@@ -99,9 +99,8 @@ class Scheduler:
         free_since = station.last_ended if len(station.running) == 1 else timing.started
         held_up = stage.cost.observe(run.tokens, run.sequences, timing, free_since)
         station.contention.observe(held_up)
-        station.busy += max(timing.ended - max(timing.started, station.last_ended), 0.0)
+        station.count(timing)
         run.computed += timing.ended - timing.started
-        station.last_ended = max(station.last_ended, timing.ended)
         self._vacate(run, now)
         if run.step + 1 < len(plan.stages):
             run.step += 1

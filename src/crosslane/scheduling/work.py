@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from crosslane.program import Batch, Floats
+from crosslane.program import Batch, Floats, Timing
 from crosslane.scheduling.contention import Contention
 from crosslane.scheduling.cost import Cost
 
@@ -38,6 +38,10 @@ class Station:
 
     def deferral(self) -> float:
         return self.turn_left() if self.would_suspend() else 0.0
+
+    def count(self, timing: Timing) -> None:
+        self.busy += max(timing.ended - max(timing.started, self.last_ended), 0.0)
+        self.last_ended = max(self.last_ended, timing.ended)
 
     def has_room(self, now: float) -> bool:
         running = self.running
