@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 
 from crosslane.checkpoints.dialect import Dialect, read_dialect
-from crosslane.checkpoints.folder import Folder, open_folder
+from crosslane.checkpoints.folder import Folder, find_gguf, open_folder
 from crosslane.checkpoints.modules import Modules, read_modules
 from crosslane.checkpoints.settings import Settings
 from crosslane.checkpoints.tokenizer import Tokenization, read_tokenizer
@@ -30,5 +30,9 @@ class Checkpoint:
 
 
 def open_checkpoint(name_or_path: str | os.PathLike[str], revision: str | None) -> Checkpoint:
+    if path := find_gguf(name_or_path, revision):
+        from crosslane.checkpoints.gguf import open_gguf  # its package would slow every start
+
+        return open_gguf(os.fspath(name_or_path), path)
     folder, modules = read_modules(open_folder(name_or_path, revision))
     return Checkpoint(folder, Settings.read(folder.require("config.json")), modules)

@@ -36,11 +36,29 @@ def is_hub_name(name: str) -> bool:
     return re.fullmatch(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", name, re.ASCII) is not None
 
 
+def is_gguf_name(name: str) -> bool:
+    return name.lower().endswith(".gguf")
+
+
+def refuse_gguf_only(name: str, files: list[str]) -> None:
+    """Which quantization to run is the user's choice, even where there is only one today."""
+    if any(map(is_gguf_name, files)) and not any(".safetensors" in file for file in files):
+        raise CheckpointError(f"{name} holds its weights only as GGUF; {_offer(name, files)}")
+
+
+def _offer(name: str, files: list[str]) -> str:
+    first, *others = sorted(filter(is_gguf_name, files))
+    offer = f"name the file, as in {name.rstrip('/')}/{first}"
+    more = f" and {len(others) - 30} more" if len(others) > 30 else ""
+    return f"{offer} (it also has {', '.join(others[:30])}{more})" if others else offer
+
+
 class Snapshot:
     """With no revision, the cached commit of main is used. A named branch or tag is looked up."""
 
-    def __init__(self, name: str, revision: str | None) -> None:
-        self._name = name
+    def __init__(self, name: str, revision: str | None, gguf: str = "") -> None:
+        """`gguf` is the one file that is wanted, if the model is such a file."""
+        self._name, self._gguf = name, gguf
         self._revision = revision or "main"
         self._cache = Path(constants.HF_HUB_CACHE, "models--" + name.replace("/", "--"))
         known = revision or self._cached_main()
@@ -70,6 +88,16 @@ class Snapshot:
             absent.touch()
         return None
 
+    def require_gguf(self) -> Path:
+        if path := self.find(self._gguf):
+            return path
+        if constants.HF_HUB_OFFLINE:
+            raise CheckpointError(
+                f"{self._gguf} of {self._name} is not in the cache, and HF_HUB_OFFLINE is set; "
+                "load the model once without it"
+            )
+        raise self._no_gguf(self._files)
+
     def is_uncached(self, file: str) -> bool:
         """Whether a file that was not found may yet be on the hub."""
         with suppress(OSError, ValueError, KeyError, TypeError):
@@ -87,19 +115,48 @@ class Snapshot:
 
     def _look_up_commit(self) -> str:
         """Fetching a file by its revision also records the commit in the cache."""
+        file = self._gguf or "config.json"
         try:
-            return self._download("config.json", self._revision).parent.name
-        except CheckpointError:
-            with suppress(CheckpointError):  # the transformer may be in a subfolder
-                return self._download("modules.json", self._revision).parent.name
+            return self._download(file, self._revision).parents[file.count("/")].name
+        except CheckpointError as error:
+            if not self._gguf:
+                with suppress(CheckpointError):  # the transformer may be in a subfolder
+                    return self._download("modules.json", self._revision).parent.name
+            files = self._files_if_missing(error)
+            if self._gguf and files:
+                raise self._no_gguf(files) from error
+            refuse_gguf_only(self._name, files)
             raise
+
+    def _files_if_missing(self, error: CheckpointError) -> list[str]:
+        """What the model does have, if the hub's answer was that a file is not there."""
+        from huggingface_hub import errors
+
+        cause = error.__cause__
+        if isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404:
+            with suppress(CheckpointError):
+                return self._list(self._revision)
+        return []
+
+    def _no_gguf(self, files: list[str]) -> CheckpointError:
+        name = self._name
+        way_out = _offer(name, files) if any(map(is_gguf_name, files)) else f"try {name} itself"
+        return CheckpointError(
+            f"{name} has no {self._gguf}; {way_out}, or give the revision main if the file is new"
+        )
 
     @cached_property
     def _files(self) -> list[str]:
+        files = self._list(self._commit)
+        if not self._gguf:
+            refuse_gguf_only(self._name, files)
+        return files
+
+    def _list(self, revision: str) -> list[str]:
         from huggingface_hub import list_repo_files
 
         with self._explaining("the list of files"):
-            return list_repo_files(self._name, revision=self._commit)
+            return list_repo_files(self._name, revision=revision)
 
     def _download(self, file: str, revision: str) -> Path:
         from huggingface_hub import hf_hub_download

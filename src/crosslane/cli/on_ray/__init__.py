@@ -42,7 +42,7 @@ def run(
     assert input_ is not None
     assert output is not None
     check_device(loader.device)
-    if Path(loader.name).is_dir():  # a worker has a working folder of its own
+    if Path(loader.name).exists():  # a worker has a working folder of its own
         loader = replace(loader, name=str(Path(loader.name).resolve()))
     corpus = Corpus.find(Path(input_), reading)
     with building(Path(output), Path(input_)) as folder:
