@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := pyproject.toml CMakeLists.txt $(shell find native -type f)
 
+# llama-cpp-python is compiled on install. Leave out what neither the tests nor the benchmark load.
+LLAMA_FLAGS := -DLLAVA_BUILD=OFF -DLLAMA_OPENSSL=OFF -DCMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/.ci/llama.cmake
+
 .PHONY: run test lint bench
 
 run: .venv/installed-base
@@ -26,7 +29,7 @@ bench: .venv/installed-bench
 .venv/installed-lint: EXTRAS := [test,lint]
 .venv/installed-bench: EXTRAS := [test,bench]
 .venv/installed-%: $(SOURCES) | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable ".$(EXTRAS)"
+	CMAKE_ARGS="$$CMAKE_ARGS $(LLAMA_FLAGS)" $(BIN)/pip install --quiet --editable ".$(EXTRAS)"
 	@touch $@
 
 $(BIN)/pip:

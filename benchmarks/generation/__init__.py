@@ -1,0 +1,1 @@
+"""Text generation, against llama.cpp and beside other work."""
