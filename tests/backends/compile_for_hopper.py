@@ -7,8 +7,9 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
 from crosslane.backends.cuda.kernels import launch, linear
+from crosslane.backends.cuda.layout import Layout
 from crosslane.backends.cuda.link import Port
-from crosslane.backends.cuda.lowering import Layout, Lowered, Span
+from crosslane.backends.cuda.lowering import Lowered, Span
 from crosslane.backends.cuda.memory import Budget
 from crosslane.backends.cuda.staging import Bucket, bucket_size
 from tests.backends.op_table import CASES

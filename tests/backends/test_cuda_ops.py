@@ -30,7 +30,7 @@ def test_every_linear_candidate_is_right(rows, precision):
     import torch
 
     from crosslane.backends.cuda.kernels.linear import Operands, candidates
-    from crosslane.backends.cuda.lowering import DTYPES
+    from crosslane.backends.cuda.layout import DTYPES
     from crosslane.backends.cuda.tuning import is_right
 
     torch.manual_seed(0)

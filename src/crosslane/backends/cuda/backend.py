@@ -4,7 +4,7 @@ import gc
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from statistics import median
 from subprocess import CalledProcessError
@@ -18,18 +18,22 @@ from crosslane.backends.base import Backend, Device, Lane, Worked
 from crosslane.backends.cpu import topology
 from crosslane.backends.cuda import _link
 from crosslane.backends.cuda.graphs import capture
+from crosslane.backends.cuda.layout import Layout, page_bytes
 from crosslane.backends.cuda.link import PORTS, Port, Runner
-from crosslane.backends.cuda.lowering import Layout, Lowered, Slicing, Span, flops_per_token
+from crosslane.backends.cuda.lowering import Lowered, Slicing, Span, flops_per_token
 from crosslane.backends.cuda.memory import Block, budget_of
+from crosslane.backends.cuda.paging import MAX_PICKS, StepBucket, step_size, step_sizes
 from crosslane.backends.cuda.staging import MAX_SEQUENCES, Bucket, bucket_size, bucket_sizes
 from crosslane.backends.cuda.streams import Place, give_back, setup_stream, take_stream
 from crosslane.backends.cuda.suspension import suspension_of
 from crosslane.backends.cuda.tuning import choices, choose, setting
 from crosslane.errors import DeviceError
 from crosslane.preemption._gate import Gate
-from crosslane.program import Batch, Floats, Program, Rows
+from crosslane.program import Batch, Floats, Program, Rows, Step
 
 _MAX_TOKENS = 32768
+_STEP_TOKENS = 1024
+_HEADROOM = 2**29  # bytes that the driver takes, for kernels and graphs, outside of any block
 _MAX_MAPPED = 1024  # tokens. Past that, a transfer takes long enough to be worth hiding.
 # From PyTorch and the driver, and from Triton's compiler, its C build and its cache.
 _FAILURES = (RuntimeError, TritonError, CalledProcessError, OSError)
@@ -68,20 +72,46 @@ class CudaBackend(Backend):
             core = _Core(Lowered(program, layout, block), stream, turns, place)
             return _CudaLane(program, tokens, core, block, owns_stream=True)
 
+    def compile_paged(self, program: Program, pages: int, max_tokens: int | None = None) -> Lane:
+        tokens = max_tokens or _STEP_TOKENS
+        with self._loading():
+            layout, port = self._paged_layout(program, tokens, pages)
+            block = budget_of(self._device, self._memory).block(layout.total_bytes + port)
+            lowered = Lowered(program, layout, block)
+            stream, turns = suspension_of(self._device).online_stream()
+            core = _Core(lowered, stream, turns, Place(self._device, urgent=True))
+            return _PagedLane(program, tokens, core, block, owns_stream=True, pages=pages)
+
+    def page_bytes(self, program: Program) -> int:
+        return page_bytes(program, self.precision)
+
+    def spare_bytes(self, program: Program) -> float:
+        """It leaves room for an offline lane too."""
+        layout, port = self._paged_layout(program, _STEP_TOKENS, 0)
+        room = budget_of(self._device, self._memory).room()
+        if room is None:
+            with self._loading():
+                room = torch.cuda.mem_get_info(self._device)[0] - _HEADROOM
+        return room - layout.total_bytes - layout.working_bytes - 2 * port
+
     def compile_offline(self, program: Program, whole: Lane) -> Lane:
-        """Its batches are small enough for the longest op to fit in a slice."""
+        """Unless it is paged, its batches are small enough for the longest op to fit in a slice."""
         assert isinstance(whole, _CudaLane)
         with self._loading():
             suspension, tokens = suspension_of(self._device), whole.max_tokens
             slicing = None if self._reserve else suspension.slicing(self.precision)
-            longest = max(map(flops_per_token, program.ops))
-            while slicing and tokens * longest > slicing.flops and tokens > _MAX_MAPPED:
-                tokens //= 2
-            tokens, layout, block = self._fit(program, tokens, offline=True)
+            if program.paged:
+                layout, port = self._paged_layout(program, tokens, whole.pages)
+                block = budget_of(self._device, self._memory).block(layout.working_bytes + port)
+            else:
+                longest = max(map(flops_per_token, program.ops))
+                while slicing and tokens * longest > slicing.flops and tokens > _MAX_MAPPED:
+                    tokens //= 2
+                tokens, layout, block = self._fit(program, tokens, offline=True)
             lowered = Lowered(program, layout, block, like=whole.core.lowered)
             place = Place(self._device, reserve=self._reserve)
             core = _Core(lowered, *suspension.offline_stream(self._reserve), place, slicing)
-            return _CudaLane(program, tokens, core, block, owns_stream=False)
+            return type(whole)(program, tokens, core, block, owns_stream=False, pages=whole.pages)
 
     def compile_part(self, part: Program, whole: Lane, max_tokens: int) -> Lane:
         assert isinstance(whole, _CudaLane)
@@ -90,6 +120,11 @@ class CudaBackend(Backend):
         with self._loading():
             block = budget_of(self._device, self._memory).block(size)
             return _CudaLane(part, tokens, whole.core, block, owns_stream=False)
+
+    def _paged_layout(self, program: Program, tokens: int, pages: int) -> tuple[Layout, int]:
+        """With the bytes of a port."""
+        layout = Layout(program, self.precision, StepBucket.of(program, tokens), pages)
+        return layout, Port.device_bytes(Span.of(program), layout.largest)
 
     def _fit(self, program: Program, tokens: int, offline: bool) -> tuple[int, Layout, Block]:
         budget, span = budget_of(self._device, self._memory), Span.of(program)
@@ -125,17 +160,27 @@ class _Core:
 
 class _CudaLane(Lane):
     padded = staticmethod(bucket_size)
+    _sizes = staticmethod(bucket_sizes)
 
     def __init__(
-        self, program: Program, max_tokens: int, core: _Core, block: Block, owns_stream: bool
+        self,
+        program: Program,
+        max_tokens: int,
+        core: _Core,
+        block: Block,
+        owns_stream: bool,
+        pages: int = 0,
     ) -> None:
-        super().__init__(program, max_tokens, MAX_SEQUENCES, PORTS)
+        # A step waits for the tokens of the one before, so a second port would hide nothing.
+        ports = 1 if program.paged else PORTS
+        sequences = min(MAX_PICKS, max_tokens) if program.paged else MAX_SEQUENCES
+        super().__init__(program, max_tokens, sequences, ports, pages)
         self.core, self._owns_stream, self._block = core, owns_stream, block
         self._span, self._device = Span.of(program), core.stream.device
         self._capturing = take_stream(core.place)
-        self._copying = [take_stream(Place(self._device, core.place.urgent)) for _ in range(PORTS)]
-        largest = Bucket(bucket_size(self.max_tokens))
-        self._ports = [Port(self._span, largest, block) for _ in range(PORTS)]
+        self._copying = [take_stream(Place(self._device, core.place.urgent)) for _ in range(ports)]
+        largest = self._bucket(self.padded(self.max_tokens))
+        self._ports = [Port(self._span, largest, block) for _ in range(ports)]
         self._senders = [
             _link.Port(core.turns, copies.cuda_stream, *port.addresses())
             for port, copies in zip(self._ports, self._copying, strict=True)
@@ -145,8 +190,8 @@ class _CudaLane(Lane):
         self._graphs: list[torch.cuda.CUDAGraph] = []
 
     def warm(self) -> None:
-        sizes = bucket_sizes(self.max_tokens)
-        if len(self._runners) == PORTS * len(sizes):
+        sizes = self._sizes(self.max_tokens)
+        if len(self._runners) == len(self._locks) * len(sizes):
             return
         try:
             for size in sizes:
@@ -160,18 +205,24 @@ class _CudaLane(Lane):
 
     def _forward(self, batch: Batch, rows: Floats | None, port: int) -> Worked:
         try:
-            return self._runner(bucket_size(batch.token_count), port)(batch, rows)
+            return self._runner(self._size_for(batch), port)(batch, rows)
         except _FAILURES as error:
             raise _failure(self._device, error) from error
 
+    def _size_for(self, batch: Batch) -> int:
+        return bucket_size(batch.token_count)
+
+    def _bucket(self, size: int) -> Bucket:
+        return Bucket(size)
+
     def _runner(self, size: int, port: int) -> Runner:
         if (size, port) not in self._runners:
-            self._runners[size, port] = self._fastest(Bucket(size), port)
+            self._runners[size, port] = self._fastest(self._bucket(size), port)
         return self._runners[size, port]
 
     def _fastest(self, bucket: Bucket, port: int) -> Runner:
         """Mapped or copied, whichever gets a batch of this size there and back sooner."""
-        if bucket.tokens > _MAX_MAPPED or not self.core.place.urgent:
+        if self.paged or bucket.tokens > _MAX_MAPPED or not self.core.place.urgent:
             return self._capture(bucket, port, mapped=False)
         shape = "link {} {}".format(*self._span.words(bucket))
         if (known := choices(self._device).get(shape)) in ("mapped", "copied"):
@@ -219,6 +270,18 @@ class _CudaLane(Lane):
                 return
         for stream in streams:
             give_back(stream)
+
+
+class _PagedLane(_CudaLane):
+    padded = staticmethod(step_size)
+    _sizes = staticmethod(step_sizes)
+
+    def _size_for(self, batch: Batch) -> int:
+        assert isinstance(batch, Step)
+        return step_size(max(batch.token_count, len(batch.picks)))
+
+    def _bucket(self, size: int) -> Bucket:
+        return replace(self.core.lowered.largest, tokens=size)
 
 
 @contextmanager

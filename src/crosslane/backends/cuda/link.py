@@ -17,8 +17,9 @@ from torch import Tensor
 from crosslane.backends.base import Worked
 from crosslane.backends.cuda.lowering import Span
 from crosslane.backends.cuda.memory import Block, aligned
+from crosslane.backends.cuda.paging import StepBucket, StepStager
 from crosslane.backends.cuda.staging import Bucket, stager
-from crosslane.program import Batch, Floats, Rows
+from crosslane.program import Batch, Floats, Rows, Step
 
 PORTS = 2
 
@@ -55,6 +56,9 @@ class Port:
         return source, sink
 
     def runner(self, bucket: Bucket, mapped: bool, execute: Execute) -> Runner:
+        if isinstance(bucket, StepBucket):
+            assert not mapped  # its kernels read the page table where it lies
+            return self._step_runner(bucket, execute)
         words_in, words_out = (buffer.numpy() for buffer in self._pinned)
         stage, size = stager(bucket, words_in).stage, bucket.size
         rows_in = words_in[size:].view(np.float32)
@@ -70,6 +74,27 @@ class Port:
                 words += rows.size
             count = batch.token_count if by_token else batch.sequence_count
             times = execute(0, 0) if mapped else execute(4 * words, 4 * count * width)
+            return rows_out[:count].copy(), *times
+
+        return run
+
+    def _step_runner(self, bucket: StepBucket, execute: Execute) -> Runner:
+        words_in, words_out = (buffer.numpy() for buffer in self._pinned)
+        stage, with_rows = StepStager(bucket, words_in).stage, self._span.words(bucket)[0]
+        rows_in = words_in[bucket.size : with_rows].view(np.float32)
+        width, kind = self._span.output.width, self._span.output.rows
+        rows_out = words_out.reshape(-1, width)
+        takes_rows = self._span.input is not None
+
+        def run(step: Batch, rows: Floats | None) -> Worked:
+            assert isinstance(step, Step)
+            words = stage(step)
+            if takes_rows and rows is not None:
+                rows_in[: rows.size], rows_in[rows.size :] = rows.reshape(-1), 0
+                words = with_rows
+            by_token = step.token_count if kind is Rows.TOKENS else step.sequence_count
+            count = len(step.picks) if kind is Rows.PICKS else by_token
+            times = execute(4 * words, 4 * max(1, count * width))  # never a copy of nothing
             return rows_out[:count].copy(), *times
 
         return run

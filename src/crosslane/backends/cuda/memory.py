@@ -48,6 +48,15 @@ class Budget:
     def has_room(self, size: int) -> bool:
         return self._place(size) is not None
 
+    def room(self) -> int | None:
+        """The largest block that it could give, if it has a limit."""
+        if self.limit is None:
+            return None
+        edges = [0, *(edge for span in sorted(self._spans.copy().items()) for edge in span)]
+        return max(
+            end - start for start, end in zip(edges[::2], [*edges[1::2], self.limit], strict=True)
+        )
+
     def block(self, size: int) -> Block:
         if self.limit is None:
             return Block(self, self._allocate(size))

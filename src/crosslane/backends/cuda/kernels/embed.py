@@ -14,8 +14,9 @@ _ROWS = 4
 
 def embed(out: Tensor, tables: list[Tensor], tokens: Tensor, counts: Tensor) -> Launch:
     rows, width = out.shape
-    shape = {"WIDTH": width, "ROWS": _ROWS, "BLOCK": triton.next_power_of_2(width)}
-    return bind(_embed, (rows // _ROWS,), out, *tables, tokens, counts, rows, **shape)
+    together = min(rows, _ROWS)
+    shape = {"WIDTH": width, "ROWS": together, "BLOCK": triton.next_power_of_2(width)}
+    return bind(_embed, (rows // together,), out, *tables, tokens, counts, rows, **shape)
 
 
 @triton.jit

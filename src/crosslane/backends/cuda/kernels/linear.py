@@ -127,7 +127,7 @@ def _plain(
             weight + column * depth + k[:, None], (column < columns) & (k[:, None] < depth), 0.0
         )
         total = tl.dot(a, b, total, input_precision="ieee")
-    y = _activate(total + shift, ACTIVATION, out.dtype.element_ty == tl.float32)
+    y = activate(total + shift, ACTIVATION, out.dtype.element_ty == tl.float32)
     tl.store(out + row * columns + column, y, (row < rows) & (column < columns))
 
 
@@ -146,12 +146,12 @@ def _tma(
         for k in range(tl.cdiv(depth, DEPTH)):
             total = tl.dot(x.load([row, k * DEPTH]), weight.load([first, k * DEPTH]).T, total)
         column = first + tl.arange(0, COLUMNS)[None, :]
-        y = _activate(total + tl.load(bias + column, column < columns), ACTIVATION, False)
+        y = activate(total + tl.load(bias + column, column < columns), ACTIVATION, False)
         out.store([row, first], y.to(out.dtype))
 
 
 @triton.jit
-def _activate(x, ACTIVATION: tl.constexpr, EXACT: tl.constexpr):
+def activate(x, ACTIVATION: tl.constexpr, EXACT: tl.constexpr):
     if ACTIVATION == "GELU":
         if EXACT:
             x = x * 0.5 * (1 + tl.erf(x * 0.7071067811865476))

@@ -1,6 +1,7 @@
 """Norm: add the residual and normalize, in fp32, with each row in the registers of one warp.
 
-It is bound by memory: each input is read once, and a warp's sums need no shared memory.
+It is bound by memory: each input is read once, and a warp's sums need no shared memory. RMS
+norms are those of decoders, whose rows are wide and often few, so each row gets a whole program.
 """
 
 import triton
@@ -20,17 +21,19 @@ def norm(
     weight: Tensor,
     bias: Tensor,
     epsilon: float,
+    centred: bool,
 ) -> Launch:
     rows, width = out.shape
-    shape = {"WIDTH": width, "ROWS": _ROWS, "BLOCK": triton.next_power_of_2(width)}
+    together = min(rows, _ROWS) if centred else 1
     return bind(
-        _norm, (rows // _ROWS,), out, fp32_copy, x, residual, weight, bias, epsilon, **shape
-    )
+        _norm, (rows // together,), out, fp32_copy, x, residual, weight, bias, epsilon,
+        CENTRED=centred, WIDTH=width, ROWS=together, BLOCK=triton.next_power_of_2(width),
+    )  # fmt: skip
 
 
 @triton.jit
 def _norm(
-    out, fp32_copy, x, residual, weight, bias, epsilon,
+    out, fp32_copy, x, residual, weight, bias, epsilon, CENTRED: tl.constexpr,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     column = tl.arange(0, BLOCK)[None, :]
@@ -41,7 +44,8 @@ def _norm(
     y = tl.load(x + index, inside, 0.0).to(tl.float32)
     if residual is not None:
         y += tl.load(residual + index, inside, 0.0).to(tl.float32)
-    y = tl.where(inside, y - tl.sum(y, 1, keep_dims=True) / WIDTH, 0.0)
+    if CENTRED:
+        y = tl.where(inside, y - tl.sum(y, 1, keep_dims=True) / WIDTH, 0.0)
     y = y * tl.rsqrt(tl.sum(y * y, 1, keep_dims=True) / WIDTH + epsilon) * gain + shift
     tl.store(out + index, y, inside)
     if fp32_copy is not None:

@@ -1,0 +1,96 @@
+"""Reading a tile of a matrix, quantized or not. `repacking.py` draws the planes.
+
+A thread loads whole words of eight codes, and decodes each in its own registers. No product here
+has more than 24 bits, so the weights equal the `gguf` package's, with or without a fused multiply.
+"""
+
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from crosslane.program import Format
+
+
+@dataclass(frozen=True)
+class Matrix:
+    format: Format
+    width: int
+    low: Tensor  # if it is not quantized, the weights themselves, in any precision
+    high: Tensor | None = None
+    scales: Tensor | None = None
+    subscales: Tensor | None = None
+
+    def __len__(self) -> int:
+        return len(self.low)
+
+    @property
+    def planes(self) -> tuple[Tensor | None, ...]:
+        return self.low, self.high, self.scales, self.subscales
+
+
+@triton.jit
+def read_tile(
+    low, high, scales, subscales, row, wanted, start,
+    FORMAT: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    """DEPTH weights from `start` of each of a column of rows. Those that do not exist are zeros."""
+    row = row.to(tl.int64)
+    if FORMAT == "F32":
+        column = start + tl.arange(0, DEPTH)[None, :]
+        tile = tl.load(low + row * WIDTH + column, wanted & (column < WIDTH), 0.0)
+    else:
+        word = tl.multiple_of(start // 8, DEPTH // 8) + tl.arange(0, DEPTH // 8)[None, :]
+        inside = wanted & (word < WIDTH // 8)
+        lows = tl.load(low + row * (WIDTH // 8) + word, inside, 0)
+        highs = lows
+        if high is not None:
+            highs = tl.load(high + row * (WIDTH // 8) + word, inside, 0).to(tl.int32)
+        scale, offset = _scaling(scales, subscales, row, word, inside, FORMAT, WIDTH)
+        even = _every_other(lows, highs, scale, offset, 0, FORMAT)
+        tile = tl.interleave(even, _every_other(lows, highs, scale, offset, 1, FORMAT))
+    return tile
+
+
+@triton.jit
+def _scaling(scales, subscales, row, word, inside, FORMAT: tl.constexpr, WIDTH: tl.constexpr):
+    """The scale and the offset of each word."""
+    if subscales is None:
+        scale = tl.load(scales + row * (WIDTH // 32) + word // 4, inside, 0.0).to(tl.float32)
+        offset = scale * (128.0 if FORMAT == "Q8_0" else 16.0 if FORMAT == "Q5_0" else 8.0)
+    elif FORMAT == "Q6_K":
+        scale = tl.load(scales + row * (WIDTH // 256) + word // 32, inside, 0.0).to(tl.float32)
+        scale *= tl.load(subscales + row * (WIDTH // 16) + word // 2, inside, 0).to(tl.float32)
+        offset = scale * 32.0
+    else:
+        halves = tl.load(scales + row * (WIDTH // 256) + word // 32, inside, 0)
+        small = tl.load(subscales + row * (WIDTH // 32) + word // 4, inside, 0).to(tl.int32)
+        scale = _low_half(halves) * (small & 255).to(tl.float32)
+        offset = _low_half(halves >> 16) * (small >> 8).to(tl.float32)
+    return scale, offset
+
+
+@triton.jit
+def _low_half(bits):
+    return bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+
+
+@triton.jit
+def _every_other(lows, highs, scale, offset, FIRST: tl.constexpr, FORMAT: tl.constexpr):
+    a = _code(lows, highs, FIRST, FORMAT) * scale - offset
+    b = _code(lows, highs, FIRST + 2, FORMAT) * scale - offset
+    c = _code(lows, highs, FIRST + 4, FORMAT) * scale - offset
+    d = _code(lows, highs, FIRST + 6, FORMAT) * scale - offset
+    return tl.interleave(tl.interleave(a, c), tl.interleave(b, d))
+
+
+@triton.jit
+def _code(lows, highs, AT: tl.constexpr, FORMAT: tl.constexpr):
+    code = (lows >> 8 * AT).to(tl.int32) & 255 if FORMAT == "Q8_0" else lows >> 4 * AT & 15
+    if FORMAT == "Q6_K":
+        code |= (highs >> 2 * AT & 3) << 4
+    elif FORMAT == "Q5_0" or FORMAT == "Q5_K":
+        code |= (highs >> AT & 1) << 4
+    # As the last bits of 2**23, it is a float after one subtraction. A conversion is far slower.
+    return (code | 0x4B000000).to(tl.float32, bitcast=True) - 8388608.0

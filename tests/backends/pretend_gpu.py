@@ -1,0 +1,66 @@
+"""The real cuda back end on host memory, with its kernels in Triton's interpreter.
+
+Only streams, graphs and the native port are stood in for. A graph is its list of launches, and a
+port copies just the bytes that it is told to.
+"""
+
+import ctypes
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import torch
+
+from crosslane.backends import Device
+from crosslane.backends.cuda import backend
+from crosslane.backends.cuda.kernels.linear import Tiles
+from crosslane.backends.cuda.lowering import Slicing
+
+HOST = Device("cpu", "Triton's interpreter", "none", ("fp32", "fp16"))
+
+
+class Graph(list):
+    def raw_cuda_graph_exec(self):
+        return self
+
+
+class Port:
+    def __init__(self, _turns, _copies, *addresses):
+        self._addresses = addresses
+
+    def run(self, graph, bytes_in, bytes_out):
+        host_in, device_in, host_out, device_out = self._addresses
+        ctypes.memmove(device_in, host_in, bytes_in)
+        for launch in graph:
+            launch()
+        ctypes.memmove(host_out, device_out, bytes_out)
+        return 0, 0, 0
+
+
+def pretend(monkeypatch, precision, memory=None, slice_flops=1e6):
+    """A CudaBackend. Its `checkpoints` grows by one each time an offline pass reaches one."""
+    stream = SimpleNamespace(device=torch.device("cpu"), cuda_stream=0, synchronize=lambda: None)
+    checkpoints = []
+    suspension = SimpleNamespace(
+        online_stream=lambda: (stream, nullcontext()),
+        offline_stream=lambda _: (stream, nullcontext()),
+        slicing=lambda _: Slicing(slice_flops, lambda: checkpoints.append(None), lambda: None),
+        drained=nullcontext,
+    )
+    stand_ins = {
+        "suspension_of": lambda _: suspension,
+        "setup_stream": lambda _: stream,
+        "take_stream": lambda _: stream,
+        "give_back": lambda _: None,
+        "_setting_up": lambda _: nullcontext(),
+        "_link": SimpleNamespace(Port=Port),
+        "capture": lambda launches, graph: graph.extend(launches),
+        "choose": lambda _: Tiles(128, 128, 128, 4, 1),
+        "choices": lambda _: SimpleNamespace(get=lambda _: "copied"),
+        "gc": SimpleNamespace(collect=lambda: None),
+    }
+    for name, stand_in in stand_ins.items():
+        monkeypatch.setattr(backend, name, stand_in)
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+    pretended = backend.CudaBackend(HOST, precision, memory)
+    pretended.checkpoints = checkpoints
+    return pretended
