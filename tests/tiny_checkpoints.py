@@ -39,7 +39,7 @@ _LABELS = {"reranker": ["score"], "classifier": ["red", "green", "blue"]}
 def save_checkpoint(folder, family="bert", head="embedder", **config):
     """`head` is plain (a bare encoder), embedder (mean, normalized), reranker or classifier."""
     tokenizer = make_tokenizer(family)
-    follows_pad = family not in ("bert", "distilbert")
+    follows_pad = family not in ("bert", "distilbert", "modernbert")
     settings = {
         "vocab_size": len(tokenizer),
         "hidden_size": WIDTH,
@@ -50,6 +50,9 @@ def save_checkpoint(folder, family="bert", head="embedder", **config):
         "pad_token_id": tokenizer.pad_token_id,
         "type_vocab_size": 1 if follows_pad else 2,
     }
+    if family == "modernbert":
+        settings |= {"num_hidden_layers": 4, "local_attention": 10}
+        settings |= dict.fromkeys(f"{name}_token_id" for name in ("bos", "eos", "cls", "sep"))
     model_class = transformers.AutoModel
     if head in _LABELS:
         settings["id2label"] = dict(enumerate(_LABELS[head]))
@@ -116,7 +119,9 @@ def _randomize(model):
                 parameter.mul_(0.1).add_(1)
                 parameter[17] = 0.2
         if isinstance(module, torch.nn.LayerNorm):
-            module.weight[3], module.bias[17] = 2.5, -5
+            module.weight[3] = 2.5
+            if module.bias is not None:
+                module.bias[17] = -5
 
 
 def edit_json(path, **changes):

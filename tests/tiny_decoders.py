@@ -6,7 +6,7 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
@@ -19,6 +19,11 @@ CHAT_TEMPLATE = (
     "<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
     "{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+PAIR_TEMPLATE = (
+    "<|im_start|>user\n{% for message in messages %}"
+    "<{{ message.role }}>: {{ message.content }}{{ '<|im_end|>' if loop.last else '\\n' }}"
+    "{% endfor %}<|im_start|>assistant{% if add_generation_prompt %} is{% endif %}"
 )
 
 _WORDS = (
@@ -75,6 +80,61 @@ def save_decoder(folder, family="llama", *, dtype="float32", seed=0, **config) -
     for name, values in files.items():
         (folder / name).write_text(json.dumps(values, indent=1))
     return folder
+
+
+def save_embedder(folder, family="qwen3", template=f"$A {END}", pooling="lasttoken", **config):
+    """Laid out as Qwen3-Embedding is: a bare body, an end token, and the last token's row."""
+    folder = save_decoder(folder, family, **config)
+    body = {k.removeprefix("model."): x for k, x in tensors_of(folder).items() if "model." in k}
+    save_file(body, folder / "model.safetensors", {"format": "pt"})
+    make_tokenizer(template).save(str(folder / "tokenizer.json"))
+    settings = {"word_embedding_dimension": WIDTH, "pooling_mode": pooling}
+    _save_modules(folder, {"models.Pooling": settings, "models.Normalize": {}})
+    prompts = {"query": "Instruct: find the cat\nQuery:", "document": ""}
+    (folder / "config_sentence_transformers.json").write_text(json.dumps({"prompts": prompts}))
+    return folder
+
+
+def save_reranker(folder, template=PAIR_TEMPLATE, **config):
+    """Laid out as Qwen3-Reranker is for sentence-transformers."""
+    folder = save_decoder(folder, "qwen3", **config)
+    (folder / "chat_template.jinja").write_text(template)
+    yes, no = map(make_tokenizer().token_to_id, ("yes", "no"))
+    kind = "cross_encoder.modules.logit_score.LogitScore"
+    _save_modules(folder, {kind: {"true_token_id": yes, "false_token_id": no}})
+    forward = {"method": "forward", "method_output_name": "logits"}
+    files = {
+        "sentence_bert_config.json": {
+            "transformer_task": "text-generation",
+            "modality_config": {"text": forward, "message": forward | {"format": "flat"}},
+            "module_output_name": "causal_logits",
+        },
+        "config_sentence_transformers.json": {
+            "model_type": "CrossEncoder",
+            "prompts": {"query": "find the cat"},
+            "default_prompt_name": "query",
+        },
+    }
+    for name, values in files.items():
+        (folder / name).write_text(json.dumps(values))
+    return folder
+
+
+def tensors_of(folder):
+    return {name: x.copy() for name, x in load_file(folder / "model.safetensors").items()}
+
+
+def _save_modules(folder, modules):
+    listing = [("models.Transformer", "")]
+    for index, (kind, settings) in enumerate(modules.items(), 1):
+        listing.append((kind, path := f"{index}_{kind.rpartition('.')[2]}"))
+        (folder / path).mkdir()
+        (folder / path / "config.json").write_text(json.dumps(settings))
+    entries = [
+        {"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.{kind}"}
+        for index, (kind, path) in enumerate(listing)
+    ]
+    (folder / "modules.json").write_text(json.dumps(entries))
 
 
 def make_tokenizer(template=None):

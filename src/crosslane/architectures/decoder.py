@@ -11,11 +11,12 @@ from crosslane.architectures.configs import (
     slides,
 )
 from crosslane.architectures.families import DECODERS
-from crosslane.architectures.matrices import Padding
+from crosslane.architectures.judges import is_judge
+from crosslane.architectures.matrices import Padding, rows_of
 from crosslane.architectures.quantizing import quantized
 from crosslane.architectures.rope import read_rotation
 from crosslane.checkpoints import Checkpoint
-from crosslane.program import Builder, Floats, Format, Program, Stored, Value
+from crosslane.program import Builder, Floats, Format, Pooling, Program, Stored, Value
 
 _MAX_CONTEXT = 2**24  # fp32 holds every position up to here
 
@@ -27,6 +28,7 @@ def generates(checkpoint: Checkpoint) -> bool:
         config.get("model_type", "") in DECODERS
         and (has_head(config, "ForCausalLM") or not config.values.get("architectures"))
         and not checkpoint.modules.pooling
+        and not is_judge(checkpoint)
     )
 
 
@@ -106,6 +108,21 @@ class Decoder:
 
     def final_norm(self, x: Value) -> Value:
         return self._norm(x, f"{self._root}norm")
+
+    def tokens(self) -> Value:
+        return self.final_norm(self.layers())
+
+    def classifier(self, x: Value, labels: int) -> Value:
+        weight = self.weights.read("score.weight", labels, self._width)
+        return self._builder.linear(self._builder.pool(x, Pooling.LAST), weight)
+
+    def judge(self, x: Value, yes: int, no: int | None) -> Value:
+        """How far the logit of one next token is above another's: its sigmoid is their softmax."""
+        matrix = self.output_matrix()
+        weight = rows_of(matrix, yes, 1).floats()
+        if no is not None:
+            weight = weight - rows_of(matrix, no, 1).floats()
+        return self._builder.linear(self._builder.pool(x, Pooling.LAST), weight)
 
     def output_matrix(self) -> Stored:
         if self._tied:

@@ -32,6 +32,7 @@ _FOLLOWS = {
     "Pooling": ("Transformer",),
     "Dense": ("Pooling", "Dense"),
     "Normalize": ("Pooling", "Dense", "Normalize"),
+    "LogitScore": ("Transformer",),
 }
 
 _TRANSFORMER_FILES = tuple(
@@ -60,6 +61,8 @@ class Modules:
     dense: tuple[Dense, ...] = ()
     normalize: bool = False
     max_dimensions: int | None = None
+    # A decoder that scores by its next token: the id that says yes, and any that says no.
+    verdict: tuple[int, int | None] | None = None
 
 
 def read_modules(root: Folder) -> tuple[Folder, Modules]:
@@ -72,8 +75,8 @@ def read_modules(root: Folder) -> tuple[Folder, Modules]:
     modules = Modules(
         Settings.read(next(filter(None, map(transformer.find, _TRANSFORMER_FILES)), None)), {}
     )
-    for key, only in (("query_length", None), ("document_length", None), ("processing_kwargs", {})):
-        modules.transformer.expect(key, only)
+    for key in ("query_length", "document_length"):
+        modules.transformer.expect(key, None)
     _read_model_settings(Settings.read(root.find("config_sentence_transformers.json")), modules)
     for kind, folder in rest:
         if kind == "Pooling":
@@ -82,9 +85,19 @@ def read_modules(root: Folder) -> tuple[Folder, Modules]:
             modules.include_prompt = settings.get("include_prompt", True)
         elif kind == "Dense":
             modules.dense += (_read_dense(folder),)
+        elif kind == "LogitScore":
+            modules.verdict = _read_verdict(Settings.read(folder.require("config.json")))
         else:
             modules.normalize = True
+    if not (modules.verdict and opens_answer(modules.transformer)):
+        modules.transformer.expect("processing_kwargs", {})
     return transformer, modules
+
+
+def opens_answer(transformer: Settings) -> bool:
+    """Whether the chat template is told to start the assistant's turn, and nothing else is set."""
+    only = {"chat_template": {"add_generation_prompt": True}}
+    return transformer.values.get("processing_kwargs") == only
 
 
 def _list_modules(root: Folder, listing: Path) -> list[tuple[str, Folder]]:
@@ -99,7 +112,8 @@ def _list_modules(root: Folder, listing: Path) -> list[tuple[str, Folder]]:
             raise entry.unsupported("the module", name, "only " + ", ".join(_FOLLOWS))
         if (modules[-1][0] if modules else "") not in _FOLLOWS[kind]:
             raise entry.error(
-                f"{kind} is out of place; use a model with the order {', '.join(_FOLLOWS)}"
+                f"{kind} is out of place; use a model with the order Transformer, Pooling, Dense, "
+                "Normalize, or with Transformer, LogitScore"
             )
         modules.append((kind, root.subfolder(inner_path(entry.get("path", ""), listing))))
     return modules
@@ -125,6 +139,13 @@ def _pooling_modes(settings: Settings) -> tuple[Pooling, ...]:
     if not all(isinstance(name, str) and name in modes for name in names):
         raise settings.unsupported("pooling_mode", named, ", ".join(modes))
     return tuple(modes[name] for name in names)
+
+
+def _read_verdict(settings: Settings) -> tuple[int, int | None]:
+    settings.expect("module_input_name", "causal_logits")
+    has_no = settings.values.get("false_token_id") is not None
+    no = settings.require("false_token_id", int) if has_no else None
+    return settings.require("true_token_id", int), no
 
 
 def _read_dense(folder: Folder) -> Dense:

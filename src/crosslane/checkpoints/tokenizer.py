@@ -23,6 +23,9 @@ class Template:
     between: list[int]
     after: list[int]
     second_type: int
+    # In a written prompt, the white space on either side of the first text and of the second. It is
+    # tokenized with them, since a token can span the seam. The texts are then never special tokens.
+    margins: tuple[tuple[str, str], tuple[str, str]] | None = None
 
 
 @dataclass(frozen=True)
@@ -36,12 +39,25 @@ def read_tokenizer(folder: Folder, config: Settings, module: Settings) -> Tokeni
     """`module` holds the settings of sentence-transformers' Transformer module."""
     settings = Settings.read(folder.find("tokenizer_config.json"))
     settings.expect("truncation_side", "right")
-    tokenizer = open_tokenizer(folder, settings, config)
+    return _split(open_tokenizer(folder, settings, config), folder, settings, module, False)
+
+
+def decoder_tokenization(tokenizer: Tokenizer, folder: Folder, module: Settings) -> Tokenization:
+    """It takes over a Dialect's tokenizer, which may add no special tokens, and has no types."""
+    settings = Settings.read(folder.find("tokenizer_config.json"))
+    settings.expect("truncation_side", "right")
+    return _split(tokenizer, folder, settings, module, True)
+
+
+def _split(
+    tokenizer: Tokenizer, folder: Folder, settings: Settings, module: Settings, is_decoder: bool
+) -> Tokenization:
+    """Take the template out of the tokenizer."""
     if module.get("do_lower_case", False):
         steps = filter(None, (normalizers.Lowercase(), tokenizer.normalizer))
         tokenizer.normalizer = normalizers.Sequence(list(steps))
 
-    template = _find_template(tokenizer, folder)
+    template = _find_template(tokenizer, folder, is_decoder)
     tokenizer.post_processor = None
     max_length = module.count("max_seq_length", settings.count("model_max_length", sys.maxsize))
     return Tokenization(tokenizer, template, max_length)
@@ -85,7 +101,7 @@ def _apply_settings(tokenizer: Tokenizer, settings: Settings) -> None:
         splitter.add_prefix_space = settings.get("add_prefix_space", splitter.add_prefix_space)
 
 
-def _find_template(tokenizer: Tokenizer, folder: Folder) -> Template:
+def _find_template(tokenizer: Tokenizer, folder: Folder, is_decoder: bool) -> Template:
     """Read the template off a sample, since tokenizer.json has several ways to spell one."""
     try:
         own = tokenizer.encode("a", add_special_tokens=False).ids
@@ -100,7 +116,8 @@ def _find_template(tokenizer: Tokenizer, folder: Folder) -> Template:
         before, between, after = ids[:first], ids[first + len(own) : second], ids[places[-1] + 1 :]
         second_type = pair.type_ids[second]
         types = [0] * second + [second_type] * (len(ids) - second)
-        if (before or after) and single.ids == before + own + after and pair.type_ids == types:
+        is_usual = is_decoder or ((before or after) and pair.type_ids == types)
+        if is_usual and single.ids == before + own + after:
             return Template(before, between, after, second_type)
     raise CheckpointError(
         f"the tokenizer of {folder.name} does not put special tokens around a text as an "

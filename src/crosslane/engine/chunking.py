@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Encoding
 
-from crosslane.engine.packing import Packer
+from crosslane.engine.packing import Packer, no_tokens
 from crosslane.errors import InputError, TextError
 from crosslane.program import Batch
 
@@ -22,6 +22,8 @@ def pack_chunks(
     split = Chunker(packer, prompt, overlap).split(texts)
     places = [(index, *span) for index, chunks in enumerate(split) for span, _ in chunks]
     rows = [row for chunks in split for _, row in chunks]
+    if packer.room == packer.max_length and not all(rows):  # name the text, not the chunk
+        raise no_tokens(places[rows.index([])][0])
     return packer.pack_ids(rows, pool_from), np.array(places, np.int64)
 
 

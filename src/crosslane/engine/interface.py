@@ -1,5 +1,6 @@
 """What a model takes and gives, apart from where it runs. A helper process can hold a copy."""
 
+from dataclasses import replace
 from hashlib import sha256
 from typing import Literal
 
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 from crosslane.architectures import Signature
 from crosslane.checkpoints import Modules
 from crosslane.engine import arguments
+from crosslane.engine.framing import framed
 from crosslane.engine.packing import Packer
 from crosslane.engine.scores import sigmoid, softmax
 from crosslane.errors import InputError, NumericalError, TextError
@@ -21,6 +23,9 @@ _SAMPLE = "The Café's 42 lighthouses, understood?"
 
 class Interface:
     def __init__(self, name: str, precision: str, signature: Signature, modules: Modules) -> None:
+        if signature.pair_prompt:  # the default prompt is its instruction, not a query's prefix
+            signature = framed(name, signature, modules.default_prompt)
+            modules = replace(modules, default_prompt="")
         self.name, self.precision, self.signature = name, precision, signature
         self.packer = packer = Packer(signature.tokenization, signature.position_pad)
         self.labels = signature.labels
@@ -41,6 +46,8 @@ class Interface:
         self.digest = sha256(signature.weights_digest + ascii(rest).encode()).hexdigest()[:32]
 
     def can(self, task: Task) -> bool:
+        if self.signature.pair_prompt:
+            return task == "rerank"
         if task == "rerank" or (task == "classify" and self.signature.regression):
             return len(self.labels) == 1
         return bool(self.labels) == (task == "classify")
@@ -50,6 +57,8 @@ class Interface:
             return
         if head := self.signature.other_head:
             kind = f"a model for {head}, which is not supported; use its encoder to embed"
+        elif self.signature.pair_prompt:
+            kind = "a reranker; use it to rerank"
         elif not self.labels:
             kind = "an embedding model; use it to embed"
         elif len(self.labels) == 1:

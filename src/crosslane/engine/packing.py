@@ -25,6 +25,8 @@ class Packer:
 
     def __init__(self, tokenization: Tokenization, position_pad: int | None) -> None:
         self._recipe = tokenization, position_pad
+        if tokenization.template.margins:  # set here, because pickling a tokenizer loses it
+            tokenization.tokenizer.encode_special_tokens = True
         self.reader = Reader(tokenization.tokenizer)
         self.max_length = tokenization.max_length
         self.template = template = tokenization.template
@@ -65,13 +67,16 @@ class Packer:
         """One sequence for each document, with the query before it."""
         room = self.room - len(self.template.between)
         # Reading past the query's length shows which of the two is the longer.
-        rows = self.reader.leading_ids(documents, max(room, len(query)) + 1)
+        rows = self.reader.leading_ids(self._in_margins(documents, 1), max(room, len(query)) + 1)
         return self.pack_rows([(query, row) for row in rows])
 
     def read(self, texts: list[str], keep_end: bool, past: int = 0) -> list[list[int]]:
-        """Enough of each text to tell that it is too long, or longer than `past` tokens."""
+        """Enough of each text to tell that it is too long, or longer than `past` tokens.
+
+        To a model with a written prompt, they are documents.
+        """
         read = self.reader.trailing_ids if keep_end else self.reader.leading_ids
-        return read(texts, max(self.room, past) + 1)
+        return read(self._in_margins(texts, 1), max(self.room, past) + 1)
 
     def read_rows(self, items: Sequence[Sequence[str]], keep_end: bool) -> list[Row]:
         """What `pack_rows` needs of each text, or pair of texts."""
@@ -111,6 +116,8 @@ class Packer:
     def pack_ids(self, rows: list[list[int]], pool_from: int = 0) -> Batch:
         """Put the special tokens around rows that are known to fit."""
         before, after = self.template.before, self.template.after
+        if not (before or after or all(rows)):
+            raise no_tokens(rows.index([]))
         if len(rows) == 1:  # a query, where each NumPy call counts
             ids = before + rows[0] + after
             tokens = self._longest[:, : len(ids)].copy()
@@ -122,7 +129,7 @@ class Packer:
 
     def query_ids(self, query: str) -> list[int]:
         """All of a query's ids: how a pair is cut depends on its full length."""
-        return self._whole_ids(query, "query")
+        return self._whole_ids(self._in_margins([query], 0)[0], "query")
 
     def prefix_end(self, prefix: str) -> int:
         """Like `prompt_end`, for a caller's own prompt, which must leave room for a text."""
@@ -133,6 +140,12 @@ class Packer:
     def prompt_end(self, prompt: str) -> int:
         """The token that follows a prompt, counted as sentence-transformers counts it."""
         return len(self.template.before) + len(self.reader.ids([prompt])[0]) if prompt else 0
+
+    def _in_margins(self, texts: list[str], place: int) -> list[str]:
+        if self.template.margins is None:
+            return texts
+        left, right = self.template.margins[place]
+        return [left + text + right for text in texts]
 
     def _whole_ids(self, text: str, name: str) -> list[int]:
         """All the ids of a query or a prefix, which `name` says."""
@@ -161,6 +174,10 @@ class Packer:
         earlier = np.cumsum(is_pad) - is_pad
         positions -= earlier - np.repeat(earlier[batch.offsets[:-1]], batch.lengths)
         positions[is_pad] = self._pad
+
+
+def no_tokens(index: int) -> TextError:
+    return TextError(index, "has no tokens, and this model adds none of its own; leave it out")
 
 
 def cut(ids: list[int], count: int, keep_end: bool) -> list[int]:
