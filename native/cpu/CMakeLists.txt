@@ -2,7 +2,7 @@ add_compile_options(-Wall -Wextra -Wno-psabi -ffp-contract=fast -fno-math-errno)
 
 find_package(Threads REQUIRED)
 add_library(crosslane_cpu STATIC forward.cpp isa.cpp lane.cpp memory.cpp offline_lane.cpp
-            offline_pool.cpp pack.cpp thread_pool.cpp threads.cpp)
+            offline_pool.cpp pack.cpp pack_blocks.cpp thread_pool.cpp threads.cpp)
 target_link_libraries(crosslane_cpu PUBLIC Threads::Threads)
 
 # The kernels are one source, compiled once for each instruction set. isa.cpp picks at run time.
@@ -16,7 +16,7 @@ endfunction()
 add_kernels(portable)
 add_kernels(amx_model -DCROSSLANE_TILE_MODEL)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  set(avx2 -mavx2 -mfma -mtune=skylake)
+  set(avx2 -mavx2 -mfma -mf16c -mtune=skylake)
   set(avx512 -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mtune=icelake-server)
   add_kernels(avx2 ${avx2})
   add_kernels(avx2_vnni ${avx2} -mavxvnni)

@@ -12,15 +12,26 @@ constexpr int kGroupTokens = 256;
 
 constexpr size_t round_up(size_t a, size_t b) { return ceil_div(a, b) * b; }
 
-int count(Rows rows, const int32_t* offsets, int sequences) {
-  return rows == Rows::tokens ? offsets[sequences] - offsets[0] : sequences;
+// Of a Batch or a Group.
+int count(Rows rows, const auto& of) {
+  if (rows == Rows::picks) return of.paging.pick_count;
+  return rows == Rows::tokens ? of.offsets[of.sequences] - of.offsets[0] : of.sequences;
 }
 
 void call(const Kernels& k, const EmbedStep& step, const Task& task) { k.embed(step, task); }
 void call(const Kernels& k, const InputStep& step, const Task& task) { k.input(step, task); }
 void call(const Kernels& k, const NormStep& step, const Task& task) { k.norm(step, task); }
 void call(const Kernels& k, const ConvertStep& step, const Task& task) { k.convert(step, task); }
-void call(const Kernels& k, const LinearStep& step, const Task& task) { k.linear(step, task); }
+void call(const Kernels& k, const LinearStep& step, const Task& task) {
+  (step.weight.format == Format::dense ? k.linear : k.quantized_linear)(step, task);
+}
+void call(const Kernels& k, const LookupStep& step, const Task& task) { k.lookup(step, task); }
+void call(const Kernels& k, const RopeStep& step, const Task& task) { k.rope(step, task); }
+void call(const Kernels& k, const RememberStep& step, const Task& task) { k.remember(step, task); }
+void call(const Kernels& k, const PagedStep& step, const Task& task) {
+  k.paged_attention(step, task);
+}
+void call(const Kernels& k, const PickStep& step, const Task& task) { k.pick(step, task); }
 void call(const Kernels& k, const AttentionStep& step, const Task& task) {
   k.attention(step, task);
 }
@@ -45,20 +56,24 @@ std::vector<Sequences> cut_into_groups(const Batch& batch, int threads) {
 
 void Forward::finish(Slot result, Rows rows, int width, size_t arena_row_bytes) {
   result_ = result, result_rows_ = rows, result_width_ = width;
-  int head_width = 0;
-  for (const Entry& entry : steps_) {
-    if (auto* attention = std::get_if<AttentionStep>(&entry.step)) {
-      head_width = std::max(head_width, attention->out.width / attention->heads);
+  // No matrix has more columns than a row of the arena has bytes.
+  Extents most{max_length_, int(arena_row_bytes), 0, 0, 0};
+  auto raise = [](int& extent, int to) { extent = std::max(extent, to); };
+  for (const auto& [rows, any] : steps_) {
+    if (auto* step = std::get_if<AttentionStep>(&any)) {
+      raise(most.head_width, step->out.width / step->heads);
+    } else if (auto* step = std::get_if<PagedStep>(&any)) {
+      raise(most.paged_head_width, step->out.width / step->heads);
+    } else if (auto* step = std::get_if<LinearStep>(&any)) {
+      if (step->weight.format != Format::dense) raise(most.quantized_depth, step->weight.depth);
     }
   }
-  // No matrix has more columns than a row of the arena has bytes.
-  scratch_bytes_ = round_up(kernels_.scratch_bytes(max_length_, arena_row_bytes, head_width), 4096);
-  arena_bytes_ = round_up(std::max(max_length_, kGroupTokens), kBand) * arena_row_bytes;
+  scratch_bytes_ = round_up(kernels_.scratch_bytes(most), 4096);
+  const int tokens = is_paged() ? step_tokens_ : std::max(max_length_, kGroupTokens);
+  arena_bytes_ = round_up(tokens, kBand) * arena_row_bytes;
 }
 
-size_t Forward::result_rows(const Batch& batch) const {
-  return count(result_rows_, batch.offsets, batch.sequences);
-}
+size_t Forward::result_rows(const Batch& batch) const { return count(result_rows_, batch); }
 
 std::vector<Seat> Forward::make_seats(int count, Memory& memory) const {
   std::byte* scratch = memory.take(count * scratch_bytes_);
@@ -70,41 +85,63 @@ std::vector<Seat> Forward::make_seats(int count, Memory& memory) const {
   return seats;
 }
 
-Group Forward::group_of(const Batch& batch, Sequences sequences, std::byte* arena) const {
+Group Forward::group_of(const Batch& batch, Sequences sequences, std::byte* arena,
+                        float* out) const {
   const auto [begin, end] = sequences;
   const int first = batch.offsets[begin];
   const auto* input = std::get_if<InputStep>(&steps_[0].step);
-  const size_t rows_before = count(steps_[0].rows, batch.offsets, begin);
+  const size_t rows_before = steps_[0].rows == Rows::tokens ? first : begin;
   return {{batch.tokens[0] + first, batch.tokens[1] + first, batch.tokens[2] + first},
           batch.offsets + begin,
           input ? batch.input + rows_before * input->width : nullptr,
           end - begin,
           batch.pool_from,
           arena,
-          round_up(batch.offsets[end] - first, kBand)};
+          round_up(batch.offsets[end] - first, kBand),
+          batch.paging,
+          reinterpret_cast<std::byte*>(out)};
 }
 
 void Forward::run_step(const Entry& entry, const Group& group, int part, int parts,
                        const Seat& seat) const {
-  const Task task{group,        count(entry.rows, group.offsets, group.sequences),
-                  part,         parts,
-                  seat.scratch, seat.stop};
+  const Task task{group, count(entry.rows, group), part, parts, seat.scratch, seat.stop};
   std::visit([&](const auto& step) { call(kernels_, step, task); }, entry.step);
 }
 
 Bytes Forward::next_weights(size_t first, const Group& group, int part, int parts) const {
   for (size_t i = first; i < steps_.size(); ++i) {
     if (auto* linear = std::get_if<LinearStep>(&steps_[i].step)) {
-      const int rows = count(steps_[i].rows, group.offsets, group.sequences);
+      const int rows = count(steps_[i].rows, group);
       return kernels_.linear_weights(*linear, {group, rows, part, parts, nullptr});
     }
   }
   return {};
 }
 
+void Forward::run_in_team(const Group& group, Team& team, int member, const Seat& seat) const {
+  kernels_.enter();
+  // A query is bound by reading weights, so a thread that waits fetches its next ones into L2.
+  Bytes ahead{};
+  auto wait = [&] {
+    if (seat.stop) kernels_.give_way(seat.stop);
+    if (ahead.begin >= ahead.end) return false;
+    for (int i = 0; i < 16; ++i, ahead.begin += kLine) __builtin_prefetch(ahead.begin, 0, 2);
+    return true;
+  };
+  for (size_t i = 0; i < steps_.size(); ++i) {
+    if (i == 0 || std::holds_alternative<LinearStep>(steps_[i].step)) {
+      ahead = next_weights(i + 1, group, member, team.size());
+    }
+    auto work = [&](int part) { run_step(steps_[i], group, part, team.size(), seat); };
+    team.step(i, member, work, wait);
+  }
+  kernels_.leave();
+}
+
 void Forward::copy_result(const Group& group, float* out, const Stop* stop) const {
+  if (result_.outside) return;
   const std::byte* from = group.arena + result_.offset * group.capacity;
-  const size_t rows = count(result_rows_, group.offsets, group.sequences);
+  const size_t rows = count(result_rows_, group);
   for (size_t row = 0; row < rows; ++row) {
     kernels_.give_way(stop);
     std::memcpy(out + row * result_width_, from + row * result_.lines * kLine,
@@ -114,10 +151,11 @@ void Forward::copy_result(const Group& group, float* out, const Stop* stop) cons
 
 void Forward::run_group(const Batch& batch, Sequences sequences, const Seat& seat,
                         float* out) const {
-  const Group group = group_of(batch, sequences, seat.arena);
+  const Group group = group_of(batch, sequences, seat.arena, out);
   kernels_.enter();
   for (const Entry& entry : steps_) run_step(entry, group, 0, 1, seat);
-  const size_t rows_before = count(result_rows_, batch.offsets, sequences.begin);
+  const size_t rows_before =
+      result_rows_ == Rows::tokens ? batch.offsets[sequences.begin] : sequences.begin;
   copy_result(group, out + rows_before * result_width_, seat.stop);
   kernels_.leave();
 }

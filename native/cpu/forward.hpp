@@ -7,14 +7,15 @@
 
 #include "memory.hpp"
 #include "steps.hpp"
+#include "team.hpp"
 
 namespace crosslane {
 
-using Step =
-    std::variant<EmbedStep, InputStep, NormStep, ConvertStep, LinearStep, AttentionStep, PoolStep>;
+using Step = std::variant<EmbedStep, LookupStep, InputStep, NormStep, ConvertStep, LinearStep,
+                          RopeStep, AttentionStep, RememberStep, PagedStep, PoolStep, PickStep>;
 
 // What a step, or the result, has a row for.
-enum class Rows { tokens, sequences };
+enum class Rows { tokens, sequences, picks };
 
 // It must be valid for the steps: backends/base.py checks that.
 struct Batch {
@@ -23,6 +24,7 @@ struct Batch {
   const float* input;
   int sequences;
   int pool_from;
+  Paging paging;
 };
 
 // When the work on a batch started and ended.
@@ -56,7 +58,9 @@ class Forward {
     Step step;
   };
 
-  Forward(const Kernels& kernels, int max_length) : kernels_(kernels), max_length_(max_length) {}
+  // `step_tokens` is the most in a step of a paged Program, and zero for any other.
+  Forward(const Kernels& kernels, int max_length, int step_tokens)
+      : kernels_(kernels), max_length_(max_length), step_tokens_(step_tokens) {}
 
   Memory& weights() { return weights_; }
   void add(Rows rows, const Step& step) { steps_.push_back({rows, step}); }
@@ -65,25 +69,30 @@ class Forward {
 
   const Kernels& kernels() const { return kernels_; }
   const std::vector<Entry>& steps() const { return steps_; }
+  bool is_paged() const { return step_tokens_; }
   size_t result_rows(const Batch& batch) const;
   size_t result_width() const { return result_width_; }
 
   // Each arena holds any one group. They lie end to end, so that a team can use them all as one.
   std::vector<Seat> make_seats(int count, Memory& memory) const;
 
-  Group group_of(const Batch& batch, Sequences sequences, std::byte* arena) const;
+  // `out` is the whole batch's result, here and below.
+  Group group_of(const Batch& batch, Sequences sequences, std::byte* arena, float* out) const;
+  // One member's way through every step.
+  void run_in_team(const Group& group, Team& team, int member, const Seat& seat) const;
+  void copy_result(const Group& group, float* out, const Stop* stop = nullptr) const;
+
+  // Take some sequences through every step on this thread.
+  void run_group(const Batch& batch, Sequences sequences, const Seat& seat, float* out) const;
+
+ private:
   void run_step(const Entry& entry, const Group& group, int part, int parts,
                 const Seat& seat) const;
   // What a part will read in the first Linear from step `first` on.
   Bytes next_weights(size_t first, const Group& group, int part, int parts) const;
-  void copy_result(const Group& group, float* out, const Stop* stop = nullptr) const;
 
-  // Take some sequences through every step on this thread. `out` is the whole batch's result.
-  void run_group(const Batch& batch, Sequences sequences, const Seat& seat, float* out) const;
-
- private:
   const Kernels& kernels_;
-  const int max_length_;
+  const int max_length_, step_tokens_;
   Memory weights_;
   std::vector<Entry> steps_;
 

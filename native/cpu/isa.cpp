@@ -52,7 +52,7 @@ bool request_tiles() {
 
 void find_x86(Support& support) {
   const Leaf basic(1, 0), extended(7, 0), more(7, 1);
-  if (!has(basic.ecx, bit_OSXSAVE | bit_AVX | bit_FMA)) return;
+  if (!has(basic.ecx, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C)) return;
   unsigned saved, unused;  // the registers that the operating system saves
   asm("xgetbv" : "=a"(saved), "=d"(unused) : "c"(0));
   constexpr unsigned kYmm = 0x6, kZmm = 0xe0, kTiles = 0x60000;

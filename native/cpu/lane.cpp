@@ -4,7 +4,6 @@
 #include <climits>
 
 #include "../clock.hpp"
-#include "team.hpp"
 
 namespace crosslane {
 
@@ -27,8 +26,10 @@ Lane::Lane(std::shared_ptr<const Forward> forward, std::shared_ptr<ThreadPool> p
       drill_(make_drill()) {}
 
 // The fewest threads that get through the narrowest Linear as soon as all would. More would gain
-// little on the wider ones, and slow the rest wherever two share a core.
+// little on the wider ones, and slow the rest wherever two share a core. A decoder's weights
+// come from memory, which takes every thread to read at its full rate.
 int Lane::count_query_seats() const {
+  if (forward_->is_paged()) return pool_->size();
   int panels = INT_MAX;
   for (const auto& [rows, step] : forward_->steps()) {
     if (auto* linear = std::get_if<LinearStep>(&step); linear && rows == Rows::tokens) {
@@ -71,7 +72,7 @@ Worked Lane::run(const Batch& batch, float* out) {
     longest = std::max(longest, batch.offsets[i + 1] - batch.offsets[i]);
   }
   const int per_thread = batch.offsets[batch.sequences] / pool_->size();
-  if (per_thread >= std::max(longest, kSmallestGroup)) {
+  if (!forward_->is_paged() && per_thread >= std::max(longest, kSmallestGroup)) {
     run_in_groups(batch, out);
   } else {
     run_as_team(batch, out);
@@ -81,28 +82,10 @@ Worked Lane::run(const Batch& batch, float* out) {
 
 void Lane::run_as_team(const Batch& batch, float* out) {
   const Forward& forward = *forward_;
-  const auto& steps = forward.steps();
-  const Group group = forward.group_of(batch, {0, batch.sequences}, seats_[0].arena);
+  const Group group = forward.group_of(batch, {0, batch.sequences}, seats_[0].arena, out);
   const int seats = std::clamp<int>(group.capacity / kRowsPerSeat, query_seats_, pool_->size());
   Team team(seats);
-  pool_->run(seats, [&](int seat) {
-    forward.kernels().enter();
-    // A query is bound by reading weights, so a thread that waits fetches its next ones into L2.
-    Bytes ahead{};
-    auto prefetch = [&] {
-      if (ahead.begin >= ahead.end) return false;
-      for (int i = 0; i < 16; ++i, ahead.begin += kLine) __builtin_prefetch(ahead.begin, 0, 2);
-      return true;
-    };
-    for (size_t i = 0; i < steps.size(); ++i) {
-      if (i == 0 || std::holds_alternative<LinearStep>(steps[i].step)) {
-        ahead = forward.next_weights(i + 1, group, seat, seats);
-      }
-      auto work = [&](int part) { forward.run_step(steps[i], group, part, seats, seats_[seat]); };
-      team.step(i, seat, work, prefetch);
-    }
-    forward.kernels().leave();
-  });
+  pool_->run(seats, [&](int seat) { forward.run_in_team(group, team, seat, seats_[seat]); });
   forward.copy_result(group, out);
 }
 

@@ -2,7 +2,7 @@
 //
 // A small batch is run by a team, which splits every step, for latency. A large one is cut into
 // groups of whole sequences that each go through all the steps on one thread, with no waiting, and
-// with their activations in that thread's cache.
+// with their activations in that thread's cache. A step of a paged Program always goes to a team.
 #pragma once
 
 #include <memory>

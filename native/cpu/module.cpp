@@ -24,6 +24,7 @@ namespace crosslane {
 namespace {
 
 using Floats = nb::ndarray<const float, nb::c_contig, nb::device::cpu>;
+using Blocks = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 
 // A forward pass, with the Python arrays that its steps point into.
 struct BoundForward : Forward {
@@ -32,6 +33,8 @@ struct BoundForward : Forward {
   const float* keep(const Floats& array) { return arrays.emplace_back(array).data(); }
 
   std::vector<Floats> arrays;
+  Memory cache_memory;
+  Cache cache{};
 };
 
 Outputs outputs(const std::vector<Slot>& slots) {
@@ -39,6 +42,37 @@ Outputs outputs(const std::vector<Slot>& slots) {
   if (slots.empty() || slots.size() > std::size(out.slots)) throw std::length_error("outputs");
   std::copy(slots.begin(), slots.end(), out.slots);
   return out;
+}
+
+PackedWeight reserve_weight(BoundForward& forward, Format format, Type type, int columns,
+                            int depth) {
+  return reserve(format, type, columns, depth, forward.kernels(), forward.weights());
+}
+
+void pack_floats(BoundForward& forward, const PackedWeight& weight, int first, Floats rows) {
+  const int count = rows.shape(0);
+  require(weight.format == Format::dense && first + count <= weight.columns &&
+              rows.size() == size_t(count) * weight.depth && (first | count) % kWidthMultiple == 0,
+          "the rows do not fit the weight");
+  Unlocked unlocked;
+  fill_dense(weight, first, count, rows.data(), forward.kernels());
+}
+
+void pack_blocks(BoundForward& forward, const PackedWeight& weight, int first, Blocks rows) {
+  const int count = rows.shape(0);
+  require(weight.format != Format::dense && first + count <= weight.columns &&
+              rows.shape(1) == file_bytes(weight.format, weight.depth),
+          "the blocks do not fit the weight");
+  Unlocked unlocked;
+  fill_blocks(weight, first, count, rows.data(), forward.kernels().panel_width);
+}
+
+void reserve_cache(BoundForward& forward, size_t pages, size_t page_bytes, bool f16) {
+  forward.cache = {forward.cache_memory.take(pages * page_bytes), page_bytes, f16};
+}
+
+void add_lookup(BoundForward& forward, const std::vector<Slot>& out, const PackedWeight& words) {
+  forward.add(Rows::tokens, LookupStep{outputs(out), words});
 }
 
 void add_embed(BoundForward& forward, const std::vector<Slot>& out, Floats words, Floats types,
@@ -53,27 +87,48 @@ void add_input(BoundForward& forward, Rows rows, const std::vector<Slot>& out, i
 }
 
 void add_norm(BoundForward& forward, Rows rows, const std::vector<Slot>& out, Slot x,
-              std::optional<Slot> residual, int width, Floats weight, Floats bias, float epsilon) {
+              std::optional<Slot> residual, int width, Floats weight, Floats bias, float epsilon,
+              bool centred) {
   forward.add(rows, NormStep{outputs(out), x, residual.value_or(x), residual.has_value(), width,
-                             forward.keep(weight), forward.keep(bias), epsilon});
+                             forward.keep(weight), forward.keep(bias), epsilon, centred});
 }
 
 void add_convert(BoundForward& forward, Rows rows, const std::vector<Slot>& out, Slot x) {
   forward.add(rows, ConvertStep{outputs(out), x});
 }
 
-void add_linear(BoundForward& forward, Rows rows, Slot out, Slot x, Floats weight, Floats bias,
-                Activation activation) {
-  const float* kept_bias = forward.keep(bias);
-  Unlocked unlocked;
-  auto packed =
-      pack(weight.data(), out.width, x.width, x.type, forward.kernels(), forward.weights());
-  forward.add(rows, LinearStep{out, x, packed, kept_bias, activation});
+void add_linear(BoundForward& forward, Rows rows, Slot out, Slot x, const PackedWeight& weight,
+                int first_column, Floats bias, Activation activation, std::optional<Slot> gate,
+                std::optional<Slot> residual) {
+  forward.add(rows, LinearStep{out, x, weight, first_column, forward.keep(bias), activation,
+                               gate.value_or(out), residual.value_or(out), gate.has_value(),
+                               residual.has_value()});
 }
 
-void add_attention(BoundForward& forward, Slot out, Slot qkv, int heads, float scale,
-                   std::optional<Floats> bias, int bias_centre) {
-  forward.add(Rows::sequences, AttentionStep{out, qkv, heads, scale,
+void add_rope(BoundForward& forward, const std::vector<Slot>& out, Slot qkv, int heads,
+              int kv_heads, Floats frequencies, std::optional<Floats> norms, float magnitude,
+              float epsilon) {
+  forward.add(Rows::tokens, RopeStep{outputs(out), qkv, heads, kv_heads,
+                                     2 * int(frequencies.size()), forward.keep(frequencies),
+                                     norms ? forward.keep(*norms) : nullptr, magnitude, epsilon});
+}
+
+// Each call takes the next stretch of every page.
+void add_paged_attention(BoundForward& forward, Slot out, Slot qkv, int heads, int kv_heads,
+                         int behind, float scale) {
+  const PagedStep step{out, qkv, heads, kv_heads, behind, scale, forward.cache};
+  forward.cache.layer += kPageTokens * (qkv.width - out.width) * (step.cache.f16 ? 2 : 4);
+  forward.add(Rows::tokens, RememberStep{step});
+  forward.add(Rows::sequences, step);
+}
+
+void add_pick(BoundForward& forward, const std::vector<Slot>& out, Slot x) {
+  forward.add(Rows::picks, PickStep{outputs(out), x});
+}
+
+void add_attention(BoundForward& forward, Slot out, Slot qkv, int heads, int kv_heads, int behind,
+                   int ahead, float scale, std::optional<Floats> bias, int bias_centre) {
+  forward.add(Rows::sequences, AttentionStep{out, qkv, heads, kv_heads, behind, ahead, scale,
                                              bias ? forward.keep(*bias) + bias_centre : nullptr,
                                              bias ? int(bias->shape(1)) : 0});
 }
@@ -90,18 +145,26 @@ void add_pool(BoundForward& forward, const std::vector<Slot>& out, Slot x, int w
 template <class AnyLane>
 std::tuple<double, double, double> run(AnyLane& lane, nb::handle tokens_in, nb::handle offsets_in,
                                        int pool_from, std::optional<Floats> input,
-                                       nb::handle result) {
+                                       nb::handle result, nb::handle pages_in,
+                                       nb::handle picks_in) {
   const View<const int32_t> tokens(tokens_in), offsets(offsets_in);
   const View<float> out(result);
   require(tokens.rows == 3 && offsets.width > 1, "not a batch");
+  std::optional<View<const int32_t>> pages, picks;
+  Paging paging{};
+  if (lane.forward().is_paged()) {
+    pages.emplace(pages_in), picks.emplace(picks_in);
+    paging = {(*pages)[0], size_t((*pages)[1] - (*pages)[0]), (*picks)[0], int(picks->width)};
+  }
   const Batch batch{{tokens[0], tokens[1], tokens[2]},
                     offsets[0],
                     input ? input->data() : nullptr,
                     int(offsets.width) - 1,
-                    pool_from};
+                    pool_from,
+                    paging};
   require(out.rows == lane.forward().result_rows(batch) &&
               out.width == lane.forward().result_width() &&
-              (out.rows == 1 || out[1] == out[0] + out.width),
+              (out.rows <= 1 || out[1] == out[0] + out.width),
           "the result has another shape");
   Unlocked unlocked;
   const double launched = now();
@@ -115,7 +178,8 @@ nb::class_<AnyLane> bind_lane(nb::module_& m, const char* name, const char* pool
       .def(nb::init<int, std::vector<int>>());
   return nb::class_<AnyLane>(m, name)
       .def(nb::init<std::shared_ptr<BoundForward>, std::shared_ptr<Pool>, std::shared_ptr<Gate>>())
-      .def("run", run<AnyLane>, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg());
+      .def("run", run<AnyLane>, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(),
+           nb::arg().none() = nb::none(), nb::arg().none() = nb::none());
 }
 
 }  // namespace
@@ -125,12 +189,24 @@ NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);
   m.attr("LINE") = kLine;
   m.attr("WIDTH_MULTIPLE") = kWidthMultiple;
+  m.attr("NO_LIMIT") = kNoLimit;
 
+  nb::enum_<Format>(m, "Format")
+      .value("F32", Format::dense)
+      .value("Q8_0", Format::q8_0)
+      .value("Q4_0", Format::q4_0)
+      .value("Q5_0", Format::q5_0)
+      .value("Q4_K", Format::q4_k)
+      .value("Q5_K", Format::q5_k)
+      .value("Q6_K", Format::q6_k);
   nb::enum_<Type>(m, "Type")
       .value("I8", Type::i8)
       .value("BF16", Type::bf16)
       .value("F32", Type::f32);
-  nb::enum_<Rows>(m, "Rows").value("TOKENS", Rows::tokens).value("SEQUENCES", Rows::sequences);
+  nb::enum_<Rows>(m, "Rows")
+      .value("TOKENS", Rows::tokens)
+      .value("SEQUENCES", Rows::sequences)
+      .value("PICKS", Rows::picks);
   nb::enum_<Activation>(m, "Activation")
       .value("NONE", Activation::none)
       .value("GELU", Activation::gelu)
@@ -152,17 +228,28 @@ NB_MODULE(_native, m) {
   m.def("usable_kernels", usable_kernels, nb::rv_policy::reference);
   m.def("amx_withheld", amx_withheld);
 
-  nb::class_<Slot>(m, "Slot").def(nb::init<Type, bool, int, int, size_t>());
+  nb::class_<Slot>(m, "Slot").def(nb::init<Type, bool, int, int, size_t, bool>());
+  nb::class_<PackedWeight>(m, "PackedWeight");
   nb::class_<BoundForward>(m, "Forward")
-      .def(nb::init<const Kernels&, int>())
+      .def(nb::init<const Kernels&, int, int>())
+      .def("reserve_weight", reserve_weight)
+      .def("pack_floats", pack_floats)
+      .def("pack_blocks", pack_blocks)
+      .def("reserve_cache", reserve_cache)
+      .def("add_lookup", add_lookup)
       .def("add_embed", add_embed)
       .def("add_input", add_input)
       .def("add_norm", add_norm, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(),
-           nb::arg(), nb::arg(), nb::arg())
+           nb::arg(), nb::arg(), nb::arg(), nb::arg())
       .def("add_convert", add_convert)
-      .def("add_linear", add_linear)
-      .def("add_attention", add_attention, nb::arg(), nb::arg(), nb::arg(), nb::arg(),
-           nb::arg().none(), nb::arg())
+      .def("add_linear", add_linear, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+           nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none())
+      .def("add_rope", add_rope, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+           nb::arg().none(), nb::arg(), nb::arg())
+      .def("add_paged_attention", add_paged_attention)
+      .def("add_pick", add_pick)
+      .def("add_attention", add_attention, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+           nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
       .def("add_pool", add_pool)
       .def("finish", &BoundForward::finish);
   bind_lane<Lane, ThreadPool>(m, "Lane", "ThreadPool").def("stand_by", &Lane::stand_by);

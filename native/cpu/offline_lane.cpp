@@ -17,12 +17,25 @@ OfflineLane::OfflineLane(std::shared_ptr<const Forward> forward, std::shared_ptr
 }
 
 Worked OfflineLane::run(const Batch& batch, float* out) {
-  const std::vector<Sequences> groups = cut_into_groups(batch, pool_->size());
   const Gate::Watch watch(*gate_);
+  if (forward_->is_paged()) return run_as_team(batch, out);
+  const std::vector<Sequences> groups = cut_into_groups(batch, pool_->size());
   double started = 0;
   pool_->run(groups.size(), [&](int group, int seat) {
     if (group == 0) started = now();
     forward_->run_group(batch, groups[group], seats_[seat], out);
+  });
+  return {started, now()};
+}
+
+Worked OfflineLane::run_as_team(const Batch& batch, float* out) {
+  const Group group = forward_->group_of(batch, {0, batch.sequences}, seats_[0].arena, out);
+  Team team(pool_->size());
+  double started = 0;
+  pool_->run(team.size(), [&](int member, int seat) {
+    if (member == 0) started = now();
+    forward_->run_in_team(group, team, member, seats_[seat]);
+    if (member == 0) forward_->copy_result(group, out, seats_[seat].stop);
   });
   return {started, now()};
 }

@@ -1,7 +1,8 @@
 // The offline lane: an online lane's forward pass, with an arena and threads of its own.
 //
-// It always runs groups, so no thread waits for one that has lost its core. They stop wherever they
-// are when the gate goes up, and carry on from there.
+// It runs groups, so that no thread waits for one that has lost its core. Only a paged Program's
+// step goes to a team, since each group would read all the weights for a token or two. Threads stop
+// wherever they are when the gate goes up, and carry on from there.
 #pragma once
 
 #include <memory>
@@ -21,10 +22,12 @@ class OfflineLane {
   const Forward& forward() const { return *forward_; }
 
   // The caller sleeps meanwhile. A second caller's batch starts on the threads that the first no
-  // longer needs.
+  // longer needs. For a paged Program there must be no second caller.
   Worked run(const Batch& batch, float* out);
 
  private:
+  Worked run_as_team(const Batch& batch, float* out);
+
   const std::shared_ptr<const Forward> forward_;
   const std::shared_ptr<OfflinePool> pool_;
   const std::shared_ptr<Gate> gate_;

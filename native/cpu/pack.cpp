@@ -47,32 +47,44 @@ void to_i8(const float* weights, int depth, bool saturating_pairs, std::byte* to
 
 }  // namespace
 
-PackedWeight pack(const float* weight, int columns, int depth, Type type, const Kernels& kernels,
-                  Memory& memory) {
-  const size_t words = (depth * int(type) + kLine - 1) / kLine * (kLine / 4);
-  const int width = kernels.panel_width;
-  float* scales = type == Type::i8 ? memory.take<float>(columns) : nullptr;
-  float* sums = type == Type::i8 ? memory.take<float>(columns) : nullptr;
-  uint32_t* panels = memory.take<uint32_t>(columns * words);
+PackedWeight reserve(Format format, Type type, int columns, int depth, const Kernels& kernels,
+                     Memory& memory) {
+  const Coding coding = kCodings[int(format)];
+  const size_t blocks = depth / kBlockDepth;
+  const size_t column_bytes =
+      format == Format::dense
+          ? (depth * int(type) + kLine - 1) / kLine * kLine
+          : blocks * (2 + 4 * coding.bits) + (coding.in_runs ? blocks / kRunBlocks * 4 : 0);
+  const bool scaled = format == Format::dense && type == Type::i8;
+  float* scales = scaled ? memory.take<float>(columns) : nullptr;
+  float* sums = scaled ? memory.take<float>(columns) : nullptr;
+  std::byte* panels = memory.take(columns * column_bytes);
+  return {format, type, columns, depth, kernels.panel_width * column_bytes, panels, scales, sums};
+}
 
+void fill_dense(const PackedWeight& weight, int begin, int count, const float* rows,
+                const Kernels& kernels) {
+  const int width = kernels.panel_width, depth = weight.depth;
+  const size_t words = weight.panel_bytes / width / 4;
+  const Type type = weight.type;
   std::vector<uint32_t> staged(width * words);  // one panel, a column at a time
-  for (int first = 0; first < columns; first += width) {
+  for (int first = begin; first < begin + count; first += width) {
     for (int i = 0; i < width; ++i) {
       const int column = first + i;
-      const float* from = weight + size_t(column) * depth;
+      const float* from = rows + size_t(column - begin) * depth;
       auto* to = reinterpret_cast<std::byte*>(&staged[i * words]);
       if (type == Type::f32) std::memcpy(to, from, depth * sizeof(float));
       if (type == Type::bf16) to_bf16(from, depth, to);
       if (type == Type::i8) {
-        to_i8(from, depth, kernels.saturating_pairs, to, scales[column], sums[column]);
+        to_i8(from, depth, kernels.saturating_pairs, to, weight.scales[column],
+              weight.sums[column]);
       }
     }
-    uint32_t* panel = panels + first * words;
+    uint32_t* panel = reinterpret_cast<uint32_t*>(weight.panels) + first * words;
     for (size_t word = 0; word < words; ++word) {
       for (int i = 0; i < width; ++i) *panel++ = staged[i * words + word];
     }
   }
-  return {reinterpret_cast<const std::byte*>(panels), scales, sums};
 }
 
 }  // namespace crosslane

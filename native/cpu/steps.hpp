@@ -13,11 +13,33 @@ constexpr int kLine = 64;           // bytes in a cache line, and in a row of a 
 constexpr int kBand = 16;           // rows in a tile
 constexpr int kBlockRows = 32;      // rows that one multiply covers
 constexpr int kWidthMultiple = 32;  // every matrix is padded with zeros to this many columns
+constexpr int kPageTokens = 32;
+constexpr int kBlockDepth = 32;  // quantized weights of one column that share their scales
+constexpr int kRunBlocks = 8;    // blocks in a run, whose scales have a scale
+constexpr int kNoLimit = 1 << 30;
 
 // The value of each is its size in bytes. Activations in `i8` are unsigned, and weights signed.
 enum class Type { i8 = 1, bf16 = 2, f32 = 4 };
 enum class Activation { none, gelu, gelu_tanh, relu, silu, tanh };
 enum class Pooling { first, last, max, mean, mean_sqrt, weighted_mean };
+
+enum class Format { dense, q8_0, q4_0, q5_0, q4_k, q5_k, q6_k };
+
+struct Coding {
+  int bits;
+  int zero;  // the code that stands for it
+  bool in_runs;
+  int file_bytes;  // of a run, or else of a block
+};
+
+// By Format.
+constexpr Coding kCodings[] = {{},
+                               {8, 128, false, 34},
+                               {4, 8, false, 18},
+                               {5, 16, false, 22},
+                               {4, 0, true, 144},
+                               {5, 0, true, 176},
+                               {6, 32, true, 210}};
 
 // A matrix in the arena. kernels/matrix.hpp draws the two layouts.
 struct Slot {
@@ -26,6 +48,7 @@ struct Slot {
   int width;      // padded
   int lines;      // cache lines that a row takes
   size_t offset;  // in bytes per row: the arena shrinks with the batch, and so stays in cache
+  bool outside;   // it is the caller's array instead
 };
 
 // A row-wise step writes its result once for each form that later steps read it in.
@@ -51,6 +74,20 @@ struct NormStep {
   int width;  // unpadded
   const float *weight, *bias;
   float epsilon;
+  bool centred;
+};
+
+struct RopeStep {
+  Outputs out;
+  Slot qkv;
+  int heads, kv_heads, head_width;
+  const float *frequencies, *norms;  // the second may be null
+  float magnitude, epsilon;
+};
+
+struct PickStep {
+  Outputs out;
+  Slot x;
 };
 
 struct ConvertStep {
@@ -60,24 +97,55 @@ struct ConvertStep {
 
 // pack.hpp draws the layout.
 struct PackedWeight {
-  const std::byte* panels;
-  const float *scales, *sums;  // of each column, for i8
+  Format format;
+  Type type;           // if it is dense
+  int columns, depth;  // padded
+  size_t panel_bytes;
+  std::byte* panels;
+  float *scales, *sums;  // of each column, for i8
+};
+
+struct LookupStep {
+  Outputs out;
+  PackedWeight words;
 };
 
 struct LinearStep {
   Slot out, x;
   PackedWeight weight;
+  int first_column;  // of `out`: a matrix of several formats takes a step for each
   const float* bias;
   Activation activation;
+  Slot gate, residual;
+  bool has_gate, has_residual;
 };
 
 struct AttentionStep {
   Slot out, qkv;
-  int heads;
+  int heads, kv_heads;
+  int behind, ahead;
   float scale;
   const float* distance_bias;  // at distance 0 of head 0, or null
   int bias_stride;
 };
+
+// kernels/paged_attention.hpp draws the layout.
+struct Cache {
+  std::byte* layer;  // in page 0
+  size_t page_bytes;
+  bool f16;
+};
+
+struct PagedStep {
+  Slot out, qkv;
+  int heads, kv_heads;
+  int behind;
+  float scale;
+  Cache cache;
+};
+
+// Puts the keys and values in the cache, for the PagedStep that follows.
+struct RememberStep : PagedStep {};
 
 struct PoolStep {
   Outputs out;
@@ -85,6 +153,14 @@ struct PoolStep {
   int width;  // of x, unpadded
   Pooling modes[6];
   int mode_count;
+};
+
+// What a step of a paged Program has beyond a batch.
+struct Paging {
+  const int32_t* pages;
+  size_t pages_step;  // from one sequence's to the next's
+  const int32_t* picks;
+  int pick_count;
 };
 
 // Whole sequences that go through the steps together.
@@ -96,6 +172,8 @@ struct Group {
   int pool_from;
   std::byte* arena;
   size_t capacity;  // rows that each slot has room for
+  Paging paging;
+  std::byte* outside;
 };
 
 // The gate, as offline work's kernels see it.
@@ -119,6 +197,12 @@ struct Bytes {
   const std::byte *begin, *end;
 };
 
+// The largest of each thing that takes scratch memory. Zero if there is none.
+struct Extents {
+  int length, width;
+  int head_width, paged_head_width, quantized_depth;
+};
+
 // The kernels of one instruction set.
 struct Kernels {
   const char* name;
@@ -130,14 +214,20 @@ struct Kernels {
   void (*exercise)();  // keeps the matrix unit powered
   void (*give_way)(const Stop*);
   void (*embed)(const EmbedStep&, const Task&);
+  void (*lookup)(const LookupStep&, const Task&);
   void (*input)(const InputStep&, const Task&);
   void (*norm)(const NormStep&, const Task&);
   void (*convert)(const ConvertStep&, const Task&);
   void (*linear)(const LinearStep&, const Task&);
+  void (*quantized_linear)(const LinearStep&, const Task&);
+  void (*rope)(const RopeStep&, const Task&);
   void (*attention)(const AttentionStep&, const Task&);
+  void (*remember)(const RememberStep&, const Task&);
+  void (*paged_attention)(const PagedStep&, const Task&);
+  void (*pick)(const PickStep&, const Task&);
   void (*pool)(const PoolStep&, const Task&);
   Bytes (*linear_weights)(const LinearStep&, const Task&);  // that the task will read
-  size_t (*scratch_bytes)(int max_length, int max_width, int max_head_width);
+  size_t (*scratch_bytes)(const Extents&);
 };
 
 }  // namespace crosslane

@@ -19,6 +19,8 @@ class Team {
  public:
   explicit Team(int seats) : parts_(seats) {}
 
+  int size() const { return parts_.size(); }
+
   // Every member calls this for steps 0, 1, 2 and so on. It returns once the step is done. While it
   // waits it calls `idle`, which returns whether it found a little work to do.
   void step(int index, int seat, auto work, auto idle) {
@@ -33,7 +35,7 @@ class Team {
     };
 
     attempt(seat);
-    const int seats = parts_.size();
+    const int seats = size();
     for (int spins = 0; slowest() < done; ++spins) {
       if (spins == kSpinsBeforeTaking) {
         for (int i = 1; i < seats; ++i) attempt((seat + i) % seats);

@@ -3,23 +3,13 @@
 import numpy as np
 import pytest
 
-from crosslane.backends.cpu import _native
 from crosslane.backends.cpu.backend import CpuBackend
 from crosslane.program import Builder, Linear
 from tests.backends import op_table
 from tests.backends.op_table import CASES
 
 PRECISIONS = ["fp32", "bf16", "int8"]
-INSTRUCTION_SETS = ["amx", "avx512_bf16", "avx512", "avx2_vnni", "avx2", "portable", "amx_model"]
 ENCODER = CASES[-1]
-
-
-@pytest.fixture(params=INSTRUCTION_SETS)
-def kernels(request):
-    for kernels in _native.usable_kernels():
-        if kernels.name == request.param:
-            return kernels
-    return pytest.skip(f"this CPU has no {request.param}")
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)

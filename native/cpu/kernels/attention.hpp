@@ -2,7 +2,8 @@
 //
 // The head's keys and values are repacked as weight panels, so that both products are the multiply
 // that Linear uses, on tiles where there are any. Queries go 32 at a time: their scores are then a
-// few KiB for a typical text, and the softmax reads them back from L1.
+// few KiB for a typical text, and the softmax reads them back from L1. Keys that none of the 32
+// sees are skipped.
 #pragma once
 
 #include "multiply.hpp"
@@ -26,8 +27,9 @@ class Head {
         length_(length),
         head_(head),
         width_(step.out.width / step.heads),
+        kv_head_(head / (step.heads / step.kv_heads)),
         head_lines_(width_ * kSize / kLine),
-        padded_length_(round_up(length, kStrip > kLine / kSize ? kStrip : kLine / kSize)),
+        padded_length_(round_up(length, kKeyMultiple)),
         key_lines_(padded_length_ * kSize / kLine),
         scores_step_(padded_length_ + kBand),  // off a power of two, for the cache's sake
         keys_(task.scratch),
@@ -44,22 +46,31 @@ class Head {
     for (int query = 0; query < length_; query += kBlockRows) {
       const int rows = least(kBlockRows, length_ - query);
       float inverse_sums[kBlockRows];
-      score(query, rows);
+      const Span keys{seen_by(query).begin / kKeyMultiple * kKeyMultiple,
+                      seen_by(query + rows - 1).end};
+      score(query, rows, keys);
       give_way(stop_);
-      softmax(query, rows, inverse_sums);
-      mix(query, rows, inverse_sums);
+      softmax(query, rows, keys, inverse_sums);
+      mix(query, rows, keys, inverse_sums);
     }
   }
 
  private:
   static constexpr int kSize = int(type);
+  static constexpr int kKeyMultiple = kStrip > kLine / kSize ? kStrip : kLine / kSize;
   enum Part { kQuery, kKey, kValue };
+
+  Span seen_by(int query) const {
+    return {query - least(query, step_.behind), least(length_, query + 1 + step_.ahead)};
+  }
 
   // Tokens past the end read as zeros: their weights are zero, but zero times NaN is not.
   CROSSLANE_INLINE const byte* source(Part part, int token, int offset) const {
     alignas(kLine) static constexpr byte zeros[kLine] = {};
     if (token >= length_) return zeros;
-    return qkv_[first_ + token].at((part * step_.heads + head_) * width_ * kSize + offset);
+    const int head =
+        part == kQuery ? head_ : step_.heads + (part - kKey) * step_.kv_heads + kv_head_;
+    return qkv_[first_ + token].at(head * width_ * kSize + offset);
   }
 
   // A panel's columns are keys, and its depth runs along the head.
@@ -95,7 +106,7 @@ class Head {
     }
   }
 
-  void score(int query, int rows) const {
+  void score(int query, int rows, Span keys) const {
     const Head h = *this;
     for (int offset = 0; offset < h.width_ * kSize; offset += sizeof(Floats)) {
       for (int row = 0; row < rows; ++row) {
@@ -103,7 +114,7 @@ class Head {
       }
     }
     Prefetcher none;
-    for (int key = 0; key < length_; key += kStrip) {
+    for (int key = keys.begin; key < keys.end; key += kStrip) {
       const byte* panel = keys_ + key / kStrip * head_lines_ * kPanelLine;
       multiply<type>({queries_.data, queries_.band_step, panel, rows, head_lines_, scores_ + key,
                       scores_step_},
@@ -112,30 +123,36 @@ class Head {
   }
 
   // The weights are left unnormalized: dividing the much narrower result is cheaper.
-  void softmax(int query, int rows, float* inverse_sums) const {
+  void softmax(int query, int rows, Span keys, float* inverse_sums) const {
     const Head h = *this;
     const float scale = step_.scale * kLog2E, inverse_scale = 1 / step_.scale;
-    const int padded = h.padded_length_, whole = h.length_ / kLanes * kLanes;
-    Ints lane;
-    for (int i = 0; i < kLanes; ++i) lane[i] = i;
+    const int padded = round_up(keys.end, kKeyMultiple), whole = keys.end / kLanes * kLanes;
 
     if (step_.distance_bias) {
       for (int row = 0; row < rows; ++row) {
         float* scores = h.scores_ + row * h.scores_step_;
         const float* bias = step_.distance_bias + h.head_ * step_.bias_stride - (query + row);
-        for (int key = 0; key < h.length_; key += kLanes) {
+        for (int key = keys.begin; key < keys.end; key += kLanes) {
           store(scores + key, load(scores + key) + load(bias + key) * inverse_scale);
         }
+      }
+    }
+    if (step_.behind < length_ || step_.ahead < length_) {
+      for (int row = 0; row < rows; ++row) {
+        float* scores = h.scores_ + row * h.scores_step_;
+        const Span seen = seen_by(query + row);
+        for (int key = keys.begin; key < seen.begin; ++key) scores[key] = kUnseen;
+        for (int key = seen.end; key < keys.end; ++key) scores[key] = kUnseen;
       }
     }
     float peaks[kBlockRows];
     for (int row = 0; row < rows; ++row) {
       float* scores = h.scores_ + row * h.scores_step_;
-      const Floats absent = splat(-1e30f);
+      const Floats absent = splat(kUnseen);
       Floats peak = absent;
-      for (int key = 0; key < whole; key += kLanes) peak = max(peak, load(scores + key));
+      for (int key = keys.begin; key < whole; key += kLanes) peak = max(peak, load(scores + key));
       for (int key = whole; key < padded; key += kLanes) {
-        Floats masked = lane < h.length_ - key ? load(scores + key) : absent;
+        Floats masked = kLaneIndex < keys.end - key ? load(scores + key) : absent;
         store(scores + key, masked);
         peak = max(peak, masked);
       }
@@ -146,7 +163,7 @@ class Head {
       const Row to = h.weights_[row];
       const float peak = peaks[row];
       Floats sum{};
-      for (int key = 0; key < padded; key += kStrip) {
+      for (int key = keys.begin; key < padded; key += kStrip) {
         Strip s = load_strip(scores + key);
         s = {exp2<type>(s.low * scale - peak), exp2<type>(s.high * scale - peak)};
         sum += s.low + s.high;
@@ -156,15 +173,16 @@ class Head {
     }
   }
 
-  void mix(int query, int rows, const float* inverse_sums) const {
+  void mix(int query, int rows, Span keys, const float* inverse_sums) const {
     const Head h = *this;
     const Type out_type = step_.out.type;
     alignas(kLine) float sums[kBlockRows * kStrip];
+    const int skipped = keys.begin * kSize / kLine, lines = ceil_div(keys.end * kSize, kLine) - skipped;
+    const byte* weights = weights_.data + skipped * kTile;
     Prefetcher none;
     for (int column = 0; column < h.width_; column += kStrip) {
-      const byte* panel = values_ + column / kStrip * key_lines_ * kPanelLine;
-      multiply<type>(
-          {weights_.data, weights_.band_step, panel, rows, key_lines_, sums, kStrip}, none, h.stop_);
+      const byte* panel = values_ + (column / kStrip * key_lines_ + skipped) * kPanelLine;
+      multiply<type>({weights, weights_.band_step, panel, rows, lines, sums, kStrip}, none, h.stop_);
       for (int row = 0; row < rows; ++row) {
         Strip y = load_strip(sums + row * kStrip);
         y = {y.low * inverse_sums[row], y.high * inverse_sums[row]};
@@ -176,7 +194,7 @@ class Head {
   const AttentionStep step_;
   const Stop* const stop_;
   const Matrix qkv_, out_;
-  const int first_, length_, head_, width_, head_lines_, padded_length_, key_lines_;
+  const int first_, length_, head_, width_, kv_head_, head_lines_, padded_length_, key_lines_;
   const size_t scores_step_;
   byte *const keys_, *const values_;
   const Matrix queries_, weights_;

@@ -4,8 +4,13 @@
 #include "embed.hpp"
 #include "input.hpp"
 #include "linear.hpp"
+#include "lookup.hpp"
 #include "norm.hpp"
+#include "paged_attention.hpp"
+#include "pick.hpp"
 #include "pool.hpp"
+#include "quantized_linear.hpp"
+#include "rope.hpp"
 
 #define CROSSLANE_QUOTE(name) #name
 #define CROSSLANE_NAME(name) CROSSLANE_QUOTE(name)
@@ -24,17 +29,27 @@ const Kernels kernels{
     .exercise = [] { tiles::exercise(); },
     .give_way = [](const Stop* stop) { give_way(stop); },
     .embed = embed,
+    .lookup = lookup,
     .input = input,
     .norm = norm,
     .convert = convert,
     .linear = linear,
+    .quantized_linear = quantized_linear,
+    .rope = rope,
     .attention = attention,
+    .remember = remember,
+    .paged_attention = paged_attention,
+    .pick = pick,
     .pool = pool,
     .linear_weights = linear_weights,
     .scratch_bytes =
-        [](int max_length, int max_width, int max_head_width) {
-          size_t row = sizeof(float) * (max_width + kWidthMultiple);
-          return row + attention_scratch(max_length, max_head_width);
+        [](const Extents& most) {
+          size_t bytes = sizeof(float) * (most.width + kWidthMultiple);
+          if (most.head_width) bytes += attention_scratch(most.length, most.head_width);
+          if (most.paged_head_width) {
+            bytes += paged_attention_scratch(most.length, most.paged_head_width);
+          }
+          return bytes + quantized_linear_scratch(most.quantized_depth);
         },
 };
 

@@ -1,5 +1,5 @@
-// Linear: x (tiled) times a packed weight, with the scales, the bias and the activation applied to
-// each 32-row block while it is still in L1.
+// Linear: x (tiled) times a packed weight, with the scales, the bias, the activation, the gate and
+// the residual applied to each 32-row block while it is still in L1.
 //
 // Up to 256 rows of x stay in L2 while the panels stream past them once, each fetched during the
 // one before. The order of a sum never changes, so a row's result does not depend on what shares
@@ -12,26 +12,29 @@ namespace crosslane::CROSSLANE_ISA {
 
 constexpr int kResidentBlocks = 256 / kBlockRows;
 
-template <Type type>
-CROSSLANE_INLINE void finish_rows(const LinearStep& step, const Matrix x, const Matrix out,
-                                  const float* sums, int first, int rows, int column,
-                                  Activation activation, Type out_type) {
+template <Type type, bool combines>
+CROSSLANE_INLINE void finish_rows(const LinearStep& step, const Task& task, const Matrix x,
+                                  const Matrix out, const float* sums, int first, int rows,
+                                  int panel, Activation activation, Type out_type) {
   const Slot x_slot = step.x;
+  const Matrix gate(step.gate, task.group), residual(step.residual, task.group);
+  const bool has_gate = combines && step.has_gate, has_residual = combines && step.has_residual;
+  const int column = step.first_column + panel * kStrip;
   const Strip bias = load_strip(step.bias + column);
   Strip scale{}, total{};
   if (type == Type::i8) {
-    scale = load_strip(step.weight.scales + column);
-    total = load_strip(step.weight.sums + column);
+    scale = load_strip(step.weight.scales + panel * kStrip);
+    total = load_strip(step.weight.sums + panel * kStrip);
   }
   for (int band = 0; band < rows; band += kBand) {
     Row to = out[first + band], from = x[first + band];
-    for (int left = least(kBand, rows - band); left > 0; --left, sums += kStrip) {
+    const int end = first + least(band + kBand, rows);
+    for (int row = first + band; row < end; ++row, sums += kStrip) {
       Strip y = load_strip(sums);
       if constexpr (type == Type::i8) {
         Range range = range_of(from, x_slot);
         auto restore = [&](Floats sum, Floats scale, Floats total, Floats bias) {
-          Floats coded = __builtin_convertvector(Ints(sum), Floats);
-          return coded * (scale * range.step) + (total * range.low + bias);
+          return to_floats(Ints(sum)) * (scale * range.step) + (total * range.low + bias);
         };
         y = {restore(y.low, scale.low, total.low, bias.low),
              restore(y.high, scale.high, total.high, bias.high)};
@@ -39,6 +42,14 @@ CROSSLANE_INLINE void finish_rows(const LinearStep& step, const Matrix x, const 
         y = {y.low + bias.low, y.high + bias.high};
       }
       y = {activate<type>(activation, y.low), activate<type>(activation, y.high)};
+      if (has_gate) {
+        const Strip by = gate[row].read(Type::f32, column);
+        y = {y.low * by.low, y.high * by.high};
+      }
+      if (has_residual) {
+        const Strip added = residual[row].read(Type::f32, column);
+        y = {y.low + added.low, y.high + added.high};
+      }
       to.write(out_type, column, y);
       to.data += out.row_step, from.data += x.row_step;
     }
@@ -47,13 +58,18 @@ CROSSLANE_INLINE void finish_rows(const LinearStep& step, const Matrix x, const 
 
 // The common activations get loops of their own, with no branch inside.
 template <Type type>
-void finish(const LinearStep& step, const Matrix& x, const Matrix& out, const float* sums,
-            int first, int rows, int column) {
+void finish(const LinearStep& step, const Task& task, const Matrix& x, const Matrix& out,
+            const float* sums, int first, int rows, int panel) {
+  if (step.has_gate || step.has_residual) {
+    return finish_rows<type, true>(step, task, x, out, sums, first, rows, panel, step.activation,
+                                   step.out.type);
+  }
   auto with = [&](Activation activation) __attribute__((always_inline)) {
     if (step.out.type == Type::f32) {
-      finish_rows<type>(step, x, out, sums, first, rows, column, activation, Type::f32);
+      finish_rows<type, false>(step, task, x, out, sums, first, rows, panel, activation, Type::f32);
     } else {
-      finish_rows<type>(step, x, out, sums, first, rows, column, activation, Type::bf16);
+      finish_rows<type, false>(step, task, x, out, sums, first, rows, panel, activation,
+                               Type::bf16);
     }
   };
   if (step.activation == Activation::none) return with(Activation::none);
@@ -61,18 +77,14 @@ void finish(const LinearStep& step, const Matrix& x, const Matrix& out, const fl
   with(step.activation);
 }
 
-inline int lines_of(const LinearStep& step) {
-  return ceil_div(step.x.width * int(step.x.type), kLine);
-}
-
 inline const byte* panel_at(const LinearStep& step, size_t panel) {
-  return step.weight.panels + panel * lines_of(step) * kPanelLine;
+  return step.weight.panels + panel * step.weight.panel_bytes;
 }
 
 template <Type type>
 void linear_block(const LinearStep& step, const Task& task, Span rows, Span panels) {
   const Matrix x(step.x, task.group), out(step.out, task.group);
-  const int lines = lines_of(step);
+  const int lines = step.weight.panel_bytes / kPanelLine;
   const int prefetch_lines = ceil_div(kPanelLine / kLine, passes<type>(rows.end - rows.begin));
   alignas(kLine) float sums[kBlockRows * kStrip];
 
@@ -86,7 +98,7 @@ void linear_block(const LinearStep& step, const Task& task, Span rows, Span pane
       const int height = least(kBlockRows, rows.end - row);
       multiply<type>({x[row].data, x.band_step, weights, height, lines, sums, kStrip}, prefetcher,
                      task.stop);
-      finish<type>(step, x, out, sums, row, height, panel * kStrip);
+      finish<type>(step, task, x, out, sums, row, height, panel);
     }
   }
 }
@@ -110,7 +122,7 @@ struct Share {
 };
 
 inline Share share_of(const LinearStep& step, const Task& task) {
-  const int blocks = ceil_div(task.rows, kBlockRows), panels = step.out.width / kStrip;
+  const int blocks = ceil_div(task.rows, kBlockRows), panels = step.weight.columns / kStrip;
   const int row_parts = choose_row_parts(blocks, panels, task.parts);
   const int column_parts = task.parts / row_parts;
   // Panels seldom divide evenly. Narrowing layers give the odd ones to the other threads.
@@ -125,17 +137,24 @@ inline Bytes linear_weights(const LinearStep& step, const Task& task) {
   return {panel_at(step, panels.begin), panel_at(step, panels.end)};
 }
 
-inline void linear(const LinearStep& step, const Task& task) {
+// Calls `run` on the thread's share, up to `resident` blocks of rows at a time.
+inline void for_each_piece(const LinearStep& step, const Task& task, int resident,
+                           void run(const LinearStep&, const Task&, Span rows, Span panels)) {
   const auto [blocks, panels] = share_of(step, task);
-  const int pieces = ceil_div(blocks.end - blocks.begin, kResidentBlocks);
+  const int pieces = ceil_div(blocks.end - blocks.begin, resident);
   for (int piece = 0; piece < pieces; ++piece) {
     const auto [begin, end] = share(blocks.end - blocks.begin, piece, pieces);
     const Span rows{(blocks.begin + begin) * kBlockRows,
                     least((blocks.begin + end) * kBlockRows, task.rows)};
-    if (step.x.type == Type::f32) linear_block<Type::f32>(step, task, rows, panels);
-    if (step.x.type == Type::bf16) linear_block<Type::bf16>(step, task, rows, panels);
-    if (step.x.type == Type::i8) linear_block<Type::i8>(step, task, rows, panels);
+    run(step, task, rows, panels);
   }
+}
+
+inline void linear(const LinearStep& step, const Task& task) {
+  for_each_piece(step, task, kResidentBlocks,
+                 step.x.type == Type::f32    ? linear_block<Type::f32>
+                 : step.x.type == Type::bf16 ? linear_block<Type::bf16>
+                                             : linear_block<Type::i8>);
 }
 
 }  // namespace crosslane::CROSSLANE_ISA

@@ -1,4 +1,4 @@
-// Exponentials and activations, from minimax polynomials.
+// Exponentials, sines and activations, from polynomials.
 //
 // Each takes the type of the multiply beside it. For f32 the error is under 1e-6. For the narrower
 // types it is about 1e-4, well under their own rounding, for two thirds of the instructions.
@@ -10,6 +10,7 @@ namespace crosslane::CROSSLANE_ISA {
 
 constexpr float kLog2E = 1.44269504f;
 constexpr float kRounder = 12582912.f;  // adding 1.5 * 2^23 leaves an integer in the low bits
+constexpr float kUnseen = -1e30f;       // the score of a key that a query does not see
 
 // c0 + c1 x + c2 x^2 + ...
 CROSSLANE_INLINE Floats polynomial(Floats x, float c0, auto... rest) {
@@ -18,6 +19,24 @@ CROSSLANE_INLINE Floats polynomial(Floats x, float c0, auto... rest) {
   } else {
     return polynomial(x, rest...) * x + c0;
   }
+}
+
+struct Turn {
+  Floats cosine, sine;
+};
+
+// An angle may be many thousands of turns, so the whole ones are taken off in double precision.
+CROSSLANE_INLINE Turn cos_sin(Floats angle) {
+  using Doubles = double __attribute__((vector_size(8 * kLanes)));
+  const Doubles turns = __builtin_convertvector(angle, Doubles) * .15915494309189535;
+  const Floats part = __builtin_convertvector(turns - (turns + 0x1.8p52 - 0x1.8p52), Floats);
+  auto sine = [](Floats quarter) {  // of up to a quarter of a turn, either way
+    const Floats x = quarter * 6.28318531f;
+    return x *
+           polynomial(x * x, 1.f, -1 / 6.f, 1 / 120.f, -1 / 5040.f, 1 / 362880.f, -1 / 39916800.f);
+  };
+  const Floats size = abs(part), positive = sine(min(size, .5f - size));
+  return {sine(.25f - size), Floats(Words(positive) ^ (Words(part) & 0x80000000))};
 }
 
 // For x up to 127.

@@ -52,7 +52,8 @@ struct Matrix {
         band_step(lines * kTile) {}
 
   Matrix(const Slot& slot, const Group& group)
-      : Matrix(group.arena + slot.offset * group.capacity, slot.lines, slot.tiled) {}
+      : Matrix(slot.outside ? group.outside : group.arena + slot.offset * group.capacity,
+               slot.lines, slot.tiled) {}
 
   CROSSLANE_INLINE Row operator[](size_t row) const {
     return {data + row / kBand * band_step + row % kBand * row_step, line_step};

@@ -1,5 +1,5 @@
-// Norm: layer norm of plain f32 rows. The variance takes a pass of its own over the row in L1,
-// because outlier channels make the one-pass formula cancel.
+// Norm: layer norm or RMS norm of plain f32 rows. The variance takes a pass of its own over the row
+// in L1, because outlier channels make the one-pass formula cancel.
 #pragma once
 
 #include "matrix.hpp"
@@ -23,7 +23,7 @@ inline void norm(const NormStep& step, const Task& task) {
       sum += v.low + v.high;
       store_strip(y + i, v);
     }
-    const float mean = sum_of(sum) * inverse_width;
+    const float mean = step.centred ? sum_of(sum) * inverse_width : 0;
     for (int i = width; i < padded; ++i) y[i] = mean;  // so that padding adds no variance
     Strip squares{};
     for (int i = 0; i < padded; i += kStrip) {

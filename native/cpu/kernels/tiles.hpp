@@ -8,6 +8,13 @@
 
 namespace crosslane::CROSSLANE_ISA::tiles {
 
+// The model's vectors are emulated, and slow to compile: kernels unroll less for it.
+#if defined(CROSSLANE_TILE_MODEL)
+constexpr bool kModelled = true;
+#else
+constexpr bool kModelled = false;
+#endif
+
 #if defined(__AMX_TILE__)
 
 #define CROSSLANE_TILES

@@ -39,7 +39,11 @@ using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
 constexpr auto kEachLane = std::make_integer_sequence<int, kLanes>();
+constexpr Ints kLaneIndex = []<int... lane>(std::integer_sequence<int, lane...>) {
+  return Ints{lane...};
+}(kEachLane);
 
 // Kernels walk a row in strips of two vectors. A weight panel is one strip wide.
 struct Strip {
@@ -71,6 +75,7 @@ CROSSLANE_INLINE void store_strip(float* to, Strip x) {
 }
 
 CROSSLANE_INLINE Floats splat(float x) { return x - Floats{}; }
+CROSSLANE_INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 CROSSLANE_INLINE Floats abs(Floats x) { return Floats(Words(x) & 0x7fffffff); }
 
 // If either is NaN, these return `b`.
@@ -155,6 +160,40 @@ CROSSLANE_INLINE Words load_halves(const void* from) {
 #endif
 }
 
+CROSSLANE_INLINE Floats load_f16(const void* from) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_cvtph_ps(0xffff, load<__m256i>(from));
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps(load<__m128i>(from));
+#else
+  const Words half = load_halves(from);
+  const Ints size = Ints(half & 0x7fff);
+  const Ints normal = (size << 13) + (112 << 23) + ((0x7bff - size) >> 31 & 112 << 23);
+  const Ints subnormal = Ints(to_floats(size) * 0x1p-24f), is_subnormal = (size - 0x400) >> 31;
+  return Floats(Words((subnormal & is_subnormal) | (normal & ~is_subnormal)) | half >> 15 << 31);
+#endif
+}
+
+// To nearest even.
+CROSSLANE_INLINE void store_f16(void* to, Floats x) {
+#if defined(__AVX512F__)
+  store(to, _mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__AVX2__)
+  store(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+#else
+  const Floats size = abs(x);
+  const Words normal = (Words(size) - (112 << 23) + 0xfff + (Words(size) >> 13 & 1)) >> 13;
+  Words half = size < 0x1p-14f ? Words(size + .5f) - Words(splat(.5f)) : normal;
+  half = size < 65520 ? half : size == size ? Words{} + 0x7c00 : Words{} + 0x7e00;
+  store(to, __builtin_convertvector(half | Words(x) >> 31 << 15, Halves));
+#endif
+}
+
+// A word of two bf16 in each lane. Ties round away from zero.
+CROSSLANE_INLINE Words pair_bf16(Floats first, Floats second) {
+  return (Words(first) + 0x8000) >> 16 | ((Words(second) + 0x8000) & 0xffff0000);
+}
+
 CROSSLANE_INLINE void store_bf16(byte* to, Strip x) {
 #if defined(__AVX512BF16__)
   store(to, _mm512_cvtne2ps_pbh(x.high, x.low));
@@ -207,7 +246,6 @@ CROSSLANE_INLINE Words dot(Words sum, Words x, Words w) {
     asm("vpaddd %1, %0, %0" : "+x"(sum) : "x"(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))));
 #else
     // A product of two bytes fits in 16 bits, and every CPU multiplies those in vectors.
-    using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
     Shorts even = Shorts(x & 0x00ff00ff) * (Shorts(w << 8 & 0xff00ff00) >> 8);
     Shorts odd = Shorts(x >> 8 & 0x00ff00ff) * (Shorts(w) >> 8);
     auto add_halves = [](Shorts v) { return (Ints(Words(v) << 16) >> 16) + (Ints(v) >> 16); };

@@ -84,7 +84,8 @@ class Lane(ABC):
             )
         self.check(batch)
         if self._input is not None:
-            shape = tokens if self._input.rows is Rows.TOKENS else sequences, self._input.width
+            count = len(batch.picks) if isinstance(batch, Step) else sequences
+            shape = tokens if self._input.rows is Rows.TOKENS else count, self._input.width
             if rows is None or rows.shape != shape or rows.dtype != np.float32:
                 raise InputError(f"this part of the model starts from float32 rows of {shape}")
         port = len(self._locks) - 1 if self._locks[0].locked() else 0

@@ -1,10 +1,23 @@
 from enum import Enum
 
+import numpy as np
+from numpy.typing import NDArray
+
 from crosslane.preemption._gate import Gate
 from crosslane.program import Floats, Ints
 
 LINE: int
+NO_LIMIT: int
 WIDTH_MULTIPLE: int
+
+class Format(Enum):
+    F32 = 0
+    Q8_0 = 1
+    Q4_0 = 2
+    Q5_0 = 3
+    Q4_K = 4
+    Q5_K = 5
+    Q6_K = 6
 
 class Type(Enum):
     I8 = 1
@@ -14,6 +27,7 @@ class Type(Enum):
 class Rows(Enum):
     TOKENS = 0
     SEQUENCES = 1
+    PICKS = 2
 
 class Activation(Enum):
     NONE = 0
@@ -39,7 +53,11 @@ def usable_kernels() -> list[Kernels]: ...
 def amx_withheld() -> bool: ...
 
 class Slot:
-    def __init__(self, type: Type, tiled: bool, width: int, lines: int, offset: int, /) -> None: ...
+    def __init__(
+        self, type: Type, tiled: bool, width: int, lines: int, offset: int, outside: bool, /
+    ) -> None: ...
+
+class PackedWeight: ...
 
 class ThreadPool:
     def __init__(self, size: int, cpus: list[int], /) -> None: ...
@@ -48,7 +66,14 @@ class OfflinePool:
     def __init__(self, size: int, cpus: list[int], /) -> None: ...
 
 class Forward:
-    def __init__(self, kernels: Kernels, max_length: int, /) -> None: ...
+    def __init__(self, kernels: Kernels, max_length: int, step_tokens: int, /) -> None: ...
+    def reserve_weight(
+        self, format: Format, type: Type, columns: int, depth: int, /
+    ) -> PackedWeight: ...
+    def pack_floats(self, weight: PackedWeight, first: int, rows: Floats, /) -> None: ...
+    def pack_blocks(self, weight: PackedWeight, first: int, rows: NDArray[np.uint8], /) -> None: ...
+    def reserve_cache(self, pages: int, page_bytes: int, f16: bool, /) -> None: ...
+    def add_lookup(self, out: list[Slot], words: PackedWeight, /) -> None: ...
     def add_embed(
         self, out: list[Slot], words: Floats, types: Floats, positions: Floats, /
     ) -> None: ...
@@ -63,6 +88,7 @@ class Forward:
         weight: Floats,
         bias: Floats,
         epsilon: float,
+        centred: bool,
         /,
     ) -> None: ...
     def add_convert(self, rows: Rows, out: list[Slot], x: Slot, /) -> None: ...
@@ -71,16 +97,38 @@ class Forward:
         rows: Rows,
         out: Slot,
         x: Slot,
-        weight: Floats,
+        weight: PackedWeight,
+        first_column: int,
         bias: Floats,
         activation: Activation,
+        gate: Slot | None,
+        residual: Slot | None,
         /,
     ) -> None: ...
+    def add_rope(
+        self,
+        out: list[Slot],
+        qkv: Slot,
+        heads: int,
+        kv_heads: int,
+        frequencies: Floats,
+        norms: Floats | None,
+        magnitude: float,
+        epsilon: float,
+        /,
+    ) -> None: ...
+    def add_paged_attention(
+        self, out: Slot, qkv: Slot, heads: int, kv_heads: int, behind: int, scale: float, /
+    ) -> None: ...
+    def add_pick(self, out: list[Slot], x: Slot, /) -> None: ...
     def add_attention(
         self,
         out: Slot,
         qkv: Slot,
         heads: int,
+        kv_heads: int,
+        behind: int,
+        ahead: int,
         scale: float,
         bias: Floats | None,
         bias_centre: int,
@@ -93,11 +141,27 @@ class Lane:
     def __init__(self, forward: Forward, pool: ThreadPool, gate: Gate, /) -> None: ...
     def stand_by(self, seconds: float, /) -> None: ...
     def run(
-        self, tokens: Ints, offsets: Ints, pool_from: int, input: Floats | None, result: Floats, /
+        self,
+        tokens: Ints,
+        offsets: Ints,
+        pool_from: int,
+        input: Floats | None,
+        result: Floats,
+        pages: Ints | None = None,
+        picks: Ints | None = None,
+        /,
     ) -> tuple[float, float, float]: ...
 
 class OfflineLane:
     def __init__(self, forward: Forward, pool: OfflinePool, gate: Gate, /) -> None: ...
     def run(
-        self, tokens: Ints, offsets: Ints, pool_from: int, input: Floats | None, result: Floats, /
+        self,
+        tokens: Ints,
+        offsets: Ints,
+        pool_from: int,
+        input: Floats | None,
+        result: Floats,
+        pages: Ints | None = None,
+        picks: Ints | None = None,
+        /,
     ) -> tuple[float, float, float]: ...

@@ -10,10 +10,10 @@ from crosslane.backends.base import Backend, Lane, Worked
 from crosslane.backends.cpu import _native, topology
 from crosslane.backends.cpu._native import Type
 from crosslane.backends.cpu.discovery import find_cpu
-from crosslane.backends.cpu.lowering import Types, lower
+from crosslane.backends.cpu.lowering import Types, lower, result_width, weight_bytes
 from crosslane.errors import CrosslaneError, DeviceError
 from crosslane.preemption.gates import gate_of
-from crosslane.program import Batch, Floats, Linear, Program, Rows
+from crosslane.program import PAGE_TOKENS, Batch, Floats, Linear, Program, Rows, Step
 
 MAX_THREADS = 1024
 
@@ -22,6 +22,10 @@ _TOKENS_PER_THREAD = 2048
 # Suspensions stretch an offline batch, so it is smaller: about 0.2 s of a thread's work in fp32.
 _OFFLINE_PRODUCTS = 1 << 33
 _TILE_ROWS = 16
+# A step reads every weight once, which takes about as long as multiplying a few dozen rows.
+_STEP_TOKENS, _STEP_TOKENS_PER_THREAD, _MOST_STEP_TOKENS = 256, 32, 1024
+_MOST_PICKS = 128  # each is a row of logits
+_PAGE_UNIT = 8192  # bytes. An odd number of them spreads a head's pages over the cache sets.
 
 # Models share a pool and take turns, so that one's spinning threads never slow another's.
 _pools: WeakValueDictionary[tuple[int, ...], _native.ThreadPool] = WeakValueDictionary()
@@ -52,11 +56,19 @@ class CpuBackend(Backend):
         self.hardware = f"{cpu.model} {self._kernels.name} {self._threads} threads"
 
     def compile(self, program: Program, max_tokens: int | None = None) -> Lane:
-        forward = _native.Forward(self._kernels, program.max_length)
-        with _explaining_memory_errors():
-            lower(program, self._types(), forward)
-            native = _native.Lane(forward, _pool(self._threads, self.cpus), self.gate)
-        return _CpuLane(program, max_tokens or _TOKENS_PER_THREAD * self._threads, forward, native)
+        return self._compile(program, max_tokens or _TOKENS_PER_THREAD * self._threads, 0)
+
+    def compile_paged(self, program: Program, pages: int, max_tokens: int | None = None) -> Lane:
+        """A page takes no memory until it is first written."""
+        tokens = min(max(_STEP_TOKENS, _STEP_TOKENS_PER_THREAD * self._threads), _MOST_STEP_TOKENS)
+        return self._compile(program, max_tokens or tokens, pages)
+
+    def page_bytes(self, program: Program) -> int:
+        size = PAGE_TOKENS * program.cached_width * (2 if self._caches_in_f16(program) else 4)
+        return size and (-(-size // _PAGE_UNIT) | 1) * _PAGE_UNIT
+
+    def spare_bytes(self, program: Program) -> float:
+        return topology.memory_bytes() - weight_bytes(program, self._types())
 
     def compile_offline(self, program: Program, whole: Lane) -> Lane:
         assert isinstance(whole, _CpuLane)
@@ -64,7 +76,20 @@ class CpuBackend(Backend):
         with _explaining_memory_errors():
             pool = _offline_pool(self._threads, self.cpus)
             native = _native.OfflineLane(forward, pool, self.gate)
-        return _CpuLane(program, _offline_tokens(program) * self._threads, forward, native)
+        tokens = whole.max_tokens if program.paged else _offline_tokens(program) * self._threads
+        return _CpuLane(program, tokens, whole.pages, forward, native)
+
+    def _compile(self, program: Program, max_tokens: int, pages: int) -> Lane:
+        step_tokens = max_tokens if program.paged else 0
+        forward = _native.Forward(self._kernels, program.max_length, step_tokens)
+        with _explaining_memory_errors():
+            forward.reserve_cache(pages, self.page_bytes(program), self._caches_in_f16(program))
+            lower(program, self._types(), forward)
+            native = _native.Lane(forward, _pool(self._threads, self.cpus), self.gate)
+        return _CpuLane(program, max_tokens, pages, forward, native)
+
+    def _caches_in_f16(self, program: Program) -> bool:
+        return self.precision != "fp32" or program.is_quantized
 
     def _types(self) -> Types:
         if self.precision == "int8":
@@ -82,12 +107,17 @@ class _CpuLane(Lane):
         self,
         program: Program,
         max_tokens: int,
+        pages: int,
         forward: _native.Forward,
         native: _native.Lane | _native.OfflineLane,
     ) -> None:
-        super().__init__(program, max_tokens, max_tokens, CpuBackend.ports)
+        if program.paged:
+            super().__init__(program, max_tokens, min(max_tokens, _MOST_PICKS), 1, pages)
+        else:
+            super().__init__(program, max_tokens, max_tokens, CpuBackend.ports)
         self._shared, self._native = forward, native
-        self._by_token, self._width = program.output.rows is Rows.TOKENS, program.output.width
+        self._by_token, self._width = program.output.rows is Rows.TOKENS, result_width(program)
+        self._output = program.output
 
     def share(self) -> _native.Forward:
         """The steps and their weights, which live until the last lane that has them is closed."""
@@ -113,9 +143,16 @@ class _CpuLane(Lane):
         native: _native.Lane | _native.OfflineLane | None = getattr(self, "_native", None)
         if native is None:
             raise CrosslaneError("the model is closed; load it again")
-        count = batch.token_count if self._by_token else batch.sequence_count
-        out = np.empty((count, self._width), np.float32)
         try:
+            if isinstance(batch, Step):
+                count = batch.token_count if self._by_token else len(batch.picks)
+                out = np.empty((count, self._width), np.float32)
+                times = native.run(
+                    batch.tokens, batch.offsets, 0, rows, out, batch.pages, batch.picks
+                )
+                return out[:, : self._output.width], *times
+            count = batch.token_count if self._by_token else batch.sequence_count
+            out = np.empty((count, self._width), np.float32)
             return out, *native.run(batch.tokens, batch.offsets, batch.pool_from, rows, out)
         except RuntimeError as error:
             raise DeviceError(f"cannot start the cpu's threads ({error}); use fewer") from error
