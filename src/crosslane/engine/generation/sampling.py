@@ -108,7 +108,10 @@ def _sample(scores: Floats, options: Options, random: Random) -> int:
     if options.top_k is not None and options.top_k < len(scores):
         kept = _best(scores, options.top_k)
         scores = scores[kept]
-    weights = scores - scores.max()
+    highest = float(scores.max())
+    if not math.isfinite(highest):  # a penalty or a grammar can leave it so
+        raise _not_finite()
+    weights = scores - highest
     weights *= 1 / options.temperature
     np.exp(weights, out=weights)
 
@@ -145,7 +148,7 @@ def _best(scores: Floats, count: int) -> Indices:
     peaks = np.maximum.reduceat(scores, np.arange(0, len(scores), _BLOCK))
     near = np.flatnonzero(scores >= np.partition(peaks, -count)[-count])
     found = scores[near]
-    return near[found >= np.partition(found, -count)[-count]]
+    return np.compress(found >= np.partition(found, -count)[-count], near)
 
 
 def _logprobs(logits: Floats, highest: float, token: int, count: int) -> TokenLogprobs:

@@ -187,7 +187,7 @@ class _Metering(NodeTransformer):
         return node
 
 
-def _through(filter_: str, node: nodes.Expr) -> nodes.Filter:
+def _through(filter_: str, node: nodes.Node) -> nodes.Filter:
     return nodes.Filter(node, filter_, [], [], None, None, lineno=node.lineno)
 
 
@@ -209,7 +209,7 @@ class _Namespace(Namespace):
 
 class _Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset({"+", "*", "**", "%"})
-    concat = staticmethod(_joined)  # type: ignore[assignment]
+    concat = staticmethod(_joined)
 
     def __init__(self) -> None:
         extensions = [_GenerationTag, loopcontrols]
