@@ -9,6 +9,7 @@ from crosslane.backends import list_devices
 from crosslane.cli import elsewhere, job
 from crosslane.cli import options as o
 from crosslane.cli.devices import as_json, as_text
+from crosslane.cli.generate import generate
 from crosslane.cli.loading import Loader
 from crosslane.cli.offline import run as run_offline
 from crosslane.cli.outputs import print_out
@@ -42,7 +43,7 @@ def crosslane(
         typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
-    """Embed, rerank and classify texts on the CPU's matrix units and the GPU's Tensor Cores."""
+    """Embed, rerank, classify and generate text on CPU matrix units and GPU Tensor Cores."""
 
 
 @app.command()
@@ -72,6 +73,7 @@ def embed(
     revision: o.Revision = None,
     plan: o.Plan = "auto",
     gpu_memory: o.GpuMemory = None,
+    quantize: o.Quantize = None,
     trace: o.Trace = None,
     server: o.Server = None,
     ray: o.Ray = None,
@@ -90,7 +92,7 @@ def embed(
     else:
         raise InputError("--overlap is for chunks; add --long-text split, or leave it out")
     reading = ReadOptions(column, id_column, format_, encoding, delimiter, header_line, quoting)
-    loader = Loader(model, device, precision, threads, revision, gpu_memory, plan)
+    loader = Loader(model, device, precision, threads, revision, gpu_memory, plan, quantize)
     ends = job.Ends(input_, texts, reading, output, rejects, restart, trace)
     if ray is not None:
         elsewhere.run_on_ray(ray, server, task, loader, ends)
@@ -124,12 +126,13 @@ def rerank(
     revision: o.Revision = None,
     plan: o.Plan = "auto",
     gpu_memory: o.GpuMemory = None,
+    quantize: o.Quantize = None,
     trace: o.Trace = None,
 ) -> None:
     """Score how well each text answers a query. The scores stay in input order."""
     task = Rerank(job.from_shell(query, "--query"), raw, long_text)
     reading = ReadOptions(column, id_column, format_, encoding, delimiter, header_line, quoting)
-    loader = Loader(model, device, precision, threads, revision, gpu_memory, plan)
+    loader = Loader(model, device, precision, threads, revision, gpu_memory, plan, quantize)
     ends = job.Ends(input_, texts, reading, output, rejects, restart, trace)
     job.run("Scored", task, job.here(task, loader), ends)
 
@@ -156,16 +159,18 @@ def classify(
     revision: o.Revision = None,
     plan: o.Plan = "auto",
     gpu_memory: o.GpuMemory = None,
+    quantize: o.Quantize = None,
     trace: o.Trace = None,
 ) -> None:
     """Give each text a probability for each of the model's labels."""
     task = Classify(long_text)
     reading = ReadOptions(column, id_column, format_, encoding, delimiter, header_line, quoting)
-    loader = Loader(model, device, precision, threads, revision, gpu_memory, plan)
+    loader = Loader(model, device, precision, threads, revision, gpu_memory, plan, quantize)
     ends = job.Ends(input_, texts, reading, output, rejects, restart, trace)
     job.run("Classified", task, job.here(task, loader), ends)
 
 
+app.command()(generate)
 app.command(cls=ServeCommand, epilog=EPILOG)(serve)
 
 
@@ -180,10 +185,11 @@ def plan(
     threads: o.Threads = None,
     revision: o.Revision = None,
     gpu_memory: o.GpuMemory = None,
+    quantize: o.Quantize = None,
     trace: o.Trace = None,
 ) -> None:
     """Time each way to place a model on the devices, over a range of batch sizes."""
-    loader = Loader(model, device, precision, threads, revision, gpu_memory)
+    loader = Loader(model, device, precision, threads, revision, gpu_memory, quantize=quantize)
     run_plan(loader, parse_sizes(sizes), json, plot, trace)
 
 

@@ -44,6 +44,7 @@ def on_server(
         "--revision": loader.revision is not None,
         "--plan": loader.plan != "auto",
         "--gpu-memory": loader.gpu_memory is not None,
+        "--quantize": loader.quantize is not None,
         "--trace": trace is not None,
     }
     _refuse(given, "--server, as the server loads and runs the model")

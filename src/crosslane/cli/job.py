@@ -49,6 +49,11 @@ def from_shell(argument: str, flag: str) -> str:
 @contextmanager
 def here(task: Task, loader: Loader) -> Iterator[Worker]:
     with loader.load() as model:
+        if model._generator is not None:
+            raise InputError(
+                f"{loader.name} generates text, and cannot embed, rerank or classify; "
+                "use `crosslane generate`, or name another model"
+            )
         yield Local(model, task)
 
 

@@ -16,6 +16,10 @@ class Loader:
     revision: str | None
     gpu_memory: str | None
     plan: str = "auto"
+    quantize: str | None = None
+    cache: str | None = None
+    gpu_layers: int | None = None
+    shares: tuple[float, ...] | None = None
 
     def load(self, *, keep_all: bool = False) -> Model:
         size = self.gpu_memory
@@ -28,4 +32,8 @@ class Loader:
             self.revision,
             self.plan,
             keep_all=keep_all,
+            quantize=self.quantize,
+            cache=None if self.cache is None else byte_count("--cache", self.cache),
+            gpu_layers=self.gpu_layers,
+            shares=self.shares,
         )

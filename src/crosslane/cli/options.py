@@ -8,7 +8,7 @@ from crosslane.engine import DEFAULT_OVERLAP, LongText
 from crosslane.jobs.reading import Format
 
 ModelName = Annotated[
-    str, Argument(metavar="MODEL", help="A name on the Hugging Face Hub, or a folder.")
+    str, Argument(metavar="MODEL", help="A name on the Hugging Face Hub, a folder or a GGUF file.")
 ]
 Input = Annotated[
     str | None,
@@ -129,6 +129,10 @@ GpuMemory = Annotated[
         help="The memory to take on each GPU, such as 4GiB.",
         show_default="what the model needs",
     ),
+]
+Quantize = Annotated[
+    Literal["q8_0", "q4_0"] | None,
+    Option(case_sensitive=False, help="Quantize the weights to 8 or 4 bits as they load."),
 ]
 Trace = Annotated[
     str | None, Option(metavar="FILE", help="Write a timeline, as JSON that Perfetto opens.")
