@@ -11,7 +11,7 @@ import numpy as np
 
 from crosslane.backends import Backend, Lane
 from crosslane.caches import CacheFile
-from crosslane.program import Batch, Floats, Program, Rows, Timing
+from crosslane.program import Batch, Floats, Linear, Program, Rows, Stored, Timing
 from crosslane.scheduling import Profile, Shape
 from crosslane.scheduling.contention import NOISE
 from crosslane.scheduling.cost import IDLE_SECONDS, Points
@@ -75,10 +75,14 @@ def calibrate(lane: Lane, program: Program, shape: Shape) -> tuple[Profile, bool
 
 
 class ProfileCache:
-    """A file for each shape of Program on each device, at each precision. Weights do not matter."""
+    """A file for each shape of Program, device and precision. Of weights, only formats matter."""
 
     def __init__(self, backend: Backend, program: Program, max_tokens: int) -> None:
-        ops = [(type(op).__name__, op.out.rows.name, op.out.width) for op in program.ops]
+        ops: list[object] = [
+            (type(op).__name__, op.out.rows.name, op.out.width) for op in program.ops
+        ]
+        matrices = (op.weight for op in program.ops if isinstance(op, Linear))
+        ops += (slab.format.name for m in matrices if isinstance(m, Stored) for slab in m.slabs)
         key = backend.hardware, backend.precision, ops, program.max_length, max_tokens
         digest = hashlib.sha256(repr(key).encode()).hexdigest()[:16]
         name = f"{backend.hardware[:120]} {backend.precision} {digest}"

@@ -38,7 +38,9 @@ class Shape:
     def of(cls, program: Program, padded: Callable[[int], int]) -> Self:
         on_tokens = [op for op in program.ops if op.out.rows is Rows.TOKENS]
         flops = sum(2 * op.weight.size for op in on_tokens if isinstance(op, Linear))
-        attention = sum(4 * op.out.width for op in on_tokens if isinstance(op, Attention))
+        # A causal token sees half of its sequence. Windows are left to the live corrections.
+        attentions = (op for op in on_tokens if isinstance(op, Attention))
+        attention = sum((2 if op.ahead == 0 else 4) * op.out.width for op in attentions)
         crossing = {Rows.TOKENS: 12, Rows.SEQUENCES: 4}
         for value in filter(None, (program.input, program.output)):
             crossing[value.rows] += 4 * value.width
