@@ -97,6 +97,15 @@ def test_the_flags_of_one_model(parse):
     assert parse("m", "--default-prompt-name", "query").sources[0].prompt_name == "query"
 
 
+def test_the_flags_of_generators(parse, attempt):
+    parsed = parse("m", "--quantize", "Q4_0", "--cache", "2MiB", "--gpu-layers", "0")
+    assert parsed == replace(PLAIN, quantize="q4_0", cache=2**21, gpu_layers=0)
+    assert parse("m", "--device", "cuda,cpu", "--shares", "3, .5").shares == (3, 0.5)
+    for flags in ("--cache 5", "--gpu-layers -1", "--shares 1", "--shares 1,0 --device cuda,cpu"):
+        assert flags.split()[0] in attempt("m", *flags.split()).refusal
+    assert "in one way" in attempt("m", "--gpu-layers", "1", "--shares", "1").refusal
+
+
 def test_the_flags_of_the_process(parse, monkeypatch):
     monkeypatch.setattr(loading, "_gpu_memory", None)
     monkeypatch.setattr(loading, "_reserve", None)

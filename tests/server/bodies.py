@@ -1,4 +1,4 @@
-"""A good body for each POST route, with every field that it knows, and ways to spoil one."""
+"""A good body for each encoder route, with every field that it knows, and ways to spoil one."""
 
 import json
 
@@ -45,6 +45,36 @@ GOOD = {
     "/decode": {**_TOKENS, "ids": [[7, 8]], "skip_special_tokens": True},
     "/": _TEI,
     "/invocations": _TEI_RANK,
+}
+
+_SAMPLED = {
+    **_ROUTED,
+    "model": "writer",
+    "max_tokens": 2,
+    "n": 2,
+    "temperature": 0.5,
+    "top_p": 0.9,
+    "top_k": 5,
+    "presence_penalty": 0.1,
+    "repetition_penalty": 1.1,
+    "seed": 1,
+    "stop": ["dog"],
+    "response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "object"}}},
+    "stream_options": {"include_usage": True},
+    "tools": [],
+}
+_MESSAGES = [
+    {"role": "system", "content": "cat"},
+    {"role": "user", "content": [{"type": "text", "text": "dog"}]},
+]
+GENERATING = {
+    "/v1/completions": {**_SAMPLED, "prompt": ["cat", [7]], "logprobs": 1},
+    "/v1/chat/completions": {
+        **_SAMPLED,
+        "messages": _MESSAGES,
+        "logprobs": True,
+        "top_logprobs": 1,
+    },
 }
 
 

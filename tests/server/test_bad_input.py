@@ -18,7 +18,7 @@ OPENAI, COHERE = ("/v1/embeddings", "/embeddings"), ("/v1/rerank", "/v2/rerank")
 PADDING = b" " * 3000
 DEEP = 100_000
 
-every_route = pytest.mark.parametrize("path", ENDPOINTS)
+every_route = pytest.mark.parametrize("path", GOOD)
 
 
 def message_of(reply, path, status, tei=None):
@@ -189,7 +189,7 @@ def test_bad_values(refusal, path, fields, kind, message):
     assert message in refusal(path, GOOD[path] | fields, kind)
 
 
-@pytest.mark.parametrize("path", [p for p in ENDPOINTS if p not in ("/", "/tokenize", "/decode")])
+@pytest.mark.parametrize("path", [p for p in GOOD if p not in ("/", "/tokenize", "/decode")])
 def test_the_wrong_route_for_the_model(refusal, path):
     wrong = "embedder" if path == "/predict" else "classifier"
     assert f"{wrong} cannot" in refusal(path, GOOD[path] | {"model": wrong}, WRONG_MODEL)
@@ -282,7 +282,7 @@ def poisoned(tiny, tmp_path_factory):
         yield server, sound
 
 
-@pytest.mark.parametrize("path", [p for p in ENDPOINTS if p not in ("/tokenize", "/decode")])
+@pytest.mark.parametrize("path", [p for p in GOOD if p not in ("/tokenize", "/decode")])
 @pytest.mark.parametrize("before", [2, 700])
 def test_pitfall_nan_is_an_error_that_names_its_text(poisoned, path, before):
     body = with_inputs(path, [f"cat {i}" for i in range(before)] + ["the dog", "cat"])

@@ -10,15 +10,22 @@ from hypothesis import strategies as st
 
 from crosslane.architectures import build_encoder
 from crosslane.checkpoints import open_checkpoint
+from crosslane.engine.generation.options import Generation, TokenLogprobs
 from crosslane.engine.interface import Interface
 from crosslane.errors import CrosslaneError
 from crosslane.server.apis import ENDPOINTS
 from crosslane.server.catalog import Catalog
 from crosslane.server.faults import as_refusal, dialect_of
+from crosslane.server.generation.interface import GeneratorInterface
+from crosslane.server.generation.order import Transcript
 from crosslane.server.intake import Envelope, Intake
 from crosslane.server.settings import Limits
-from tests.server.bodies import GOOD, places, replaced
+from tests.server import bodies
+from tests.server.bodies import places, replaced
 from tests.tiny_checkpoints import MAX_LENGTH
+
+VOCABULARY = 1000
+GOOD = bodies.GOOD | bodies.GENERATING
 
 pytestmark = pytest.mark.parametrize("path", ENDPOINTS)
 quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
@@ -34,8 +41,9 @@ values = st.recursive(
 
 
 @pytest.fixture(scope="module")
-def catalog(tiny):
-    models = {}
+def catalog(tiny, decoder):
+    dialect = open_checkpoint(decoder, None).read_dialect()
+    models = {"writer": GeneratorInterface("writer", "fp32", dialect, VOCABULARY, MAX_LENGTH)}
     for head, family in (("embedder", "roberta"), ("reranker", "bert"), ("classifier", "bert")):
         checkpoint = open_checkpoint(tiny(family, head), None)
         models[head] = Interface(head, "fp32", build_encoder(checkpoint)[1], checkpoint.modules)
@@ -59,6 +67,12 @@ def check(catalog, path, body):
         assert 0 <= batch.tokens[0].min() <= batch.tokens[0].max() < signature.vocabulary
         rows = batch.token_count if job.by_token else batch.sequence_count
         parts = [np.ones((rows, signature.width), np.float32)]
+    if (order := job.order) is not None:
+        for ids, _ in pickle.loads(pickle.dumps(order)).choices():
+            assert 0 < len(ids) <= MAX_LENGTH
+            assert 0 <= min(ids) <= max(ids) < VOCABULARY
+            logprobs = [TokenLogprobs(-1.0, [(200, -np.inf)])]
+            parts.append(Transcript(Generation("a", [7], "stop", len(ids), logprobs)))
     assert json.loads(pickle.loads(pickle.dumps(job.finish))(catalog, parts))
     return True
 

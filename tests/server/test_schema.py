@@ -12,6 +12,7 @@ from schemathesis.specs.openapi.checks import (
 )
 
 from crosslane.server.apis import ENDPOINTS
+from tests.server.bodies import GENERATING, GOOD
 
 CHECKS = [
     not_a_server_error,
@@ -79,7 +80,19 @@ def test_every_route_is_described(schema):
     schema.validate()
 
 
-@pytest.mark.parametrize("path", ENDPOINTS)
+@pytest.mark.parametrize("path", GENERATING)
+def test_bodies_that_fit_a_generators_schema(generating, path):
+    def make_brief(case):
+        """Streams are left to the real client."""
+        case.body |= {"model": None, "max_tokens": 2, "n": None, "stream": False}
+
+    operation = schemathesis.openapi.from_url(f"{generating.url}/openapi.json")[path]["POST"]
+    assert set(statuses(operation, GenerationMode.POSITIVE, 20, make_brief)) <= {200, 400}
+    case = operation.Case(body=GENERATING[path])
+    assert case.call_and_validate(checks=CHECKS).status_code == 200
+
+
+@pytest.mark.parametrize("path", GOOD)
 def test_bodies_that_fit_the_schema(schema, path):
     found = statuses(schema[path]["POST"], GenerationMode.POSITIVE, 20, make_likely)
     assert found.count(200) >= len(found) / 3, found

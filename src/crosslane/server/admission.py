@@ -5,6 +5,8 @@ priority, and then its tokens and the rows that will come back.
 """
 
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from crosslane.server.faults import Fault, Refusal
@@ -27,6 +29,7 @@ class Admission:
         self.arriving = 0  # bytes
         self.requests, self.bytes = [0, 0], [0, 0]  # online, and offline
         self.tokens: Counter[Queue] = Counter()
+        self.choices: Counter[tuple[str, bool]] = Counter()  # by generator, and whether offline
 
     def full_queues(self) -> tuple[tuple[str, bool], ...]:
         """Of those that large requests join."""
@@ -90,6 +93,18 @@ class Claim:
             room.requests[self._offline] -= 1
             room.bytes[self._offline] -= self._bytes
         self._offline, self._queue, self._bytes = None, None, 0
+
+    @contextmanager
+    def seated(self, model: str, choices: int) -> Iterator[None]:
+        """Each choice of a generation is a sequence to the engine, so they have a limit too."""
+        room, key = self._room, (model, bool(self._offline))
+        if room.choices[key] >= room.limits.requests:
+            raise queue_is_full(*key)
+        room.choices[key] += choices
+        try:
+            yield
+        finally:
+            room.choices[key] -= choices
 
     @staticmethod
     def _busy(offline: bool) -> Refusal:

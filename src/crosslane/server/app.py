@@ -19,6 +19,7 @@ from crosslane.server.batches.routes import OPERATIONS, Operation
 from crosslane.server.exchange import Exchange
 from crosslane.server.faults import Fault, Refusal
 from crosslane.server.front import HEALTH_PATHS, PREFIXES, Front
+from crosslane.server.generation.exchange import GenerationExchange
 from crosslane.server.monitoring import page
 from crosslane.server.openapi import describe
 from crosslane.server.service import Service
@@ -40,7 +41,14 @@ def build(service: Service) -> ASGIApp:
         "/status.json": _status,
         "/openapi.json": openapi,
     }
-    routes = [Route(path, _Post(service, e), methods=["POST"]) for path, e in ENDPOINTS.items()]
+    routes = [
+        Route(
+            path,
+            _Post(service, e, GenerationExchange if e.generates else Exchange),
+            methods=["POST"],
+        )
+        for path, e in ENDPOINTS.items()
+    ]
     routes += [Route(path, partial(view, service)) for path, view in views.items()]
     routes += [
         Route(each.path, partial(_batch_api, service, each), methods=[each.method])
@@ -56,9 +64,10 @@ def build(service: Service) -> ASGIApp:
 class _Post:
     service: Service
     endpoint: Endpoint
+    exchange: type[Exchange]
 
     def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
-        return Exchange(self.service, self.endpoint, scope, receive).serve(send)
+        return self.exchange(self.service, self.endpoint, scope, receive).serve(send)
 
 
 async def _batch_api(service: Service, operation: Operation, request: Request) -> Response:
@@ -74,8 +83,8 @@ async def _health(service: Service, _request: Request) -> Response:
 
 async def _info(service: Service, request: Request) -> Response:
     loaded = service.ready()
-    model = loaded.catalog.choose(request.scope[PREFIXES].model, None)
-    batch_tokens = loaded.fleet.models[model.name].deployment.max_tokens
+    model = loaded.catalog.choose_any(request.scope[PREFIXES].model)
+    batch_tokens = loaded.fleet.batch_tokens(model.name)
     return _json(info(model, service.settings, batch_tokens, service.helpers))
 
 

@@ -1,13 +1,16 @@
 """The served models as a request sees them. Each helper process has a copy."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from crosslane.engine.interface import Interface, Task
 from crosslane.errors import InputError
 from crosslane.server.faults import Fault, Refusal
+from crosslane.server.generation.interface import GeneratorInterface
 from crosslane.server.settings import Limits
+
+Served = Interface | GeneratorInterface
 
 
 def spellings(names: Iterable[str]) -> dict[str, str]:
@@ -20,32 +23,64 @@ def spellings(names: Iterable[str]) -> dict[str, str]:
 
 @dataclass
 class Catalog:
-    models: dict[str, Interface]
+    models: dict[str, Served]
     limits: Limits
     auto_truncate: bool
     default: str | None = None  # for every request that names no served model
 
     def __post_init__(self) -> None:
         self._spellings = spellings(self.models)
+        self.encoders = {
+            name: each for name, each in self.models.items() if isinstance(each, Interface)
+        }
+        self.generators = {
+            name: each for name, each in self.models.items() if isinstance(each, GeneratorInterface)
+        }
 
-    def find(self, name: str | None) -> Interface | None:
+    def warm(self) -> None:
+        for each in self.generators.values():
+            each.warm()
+
+    def find(self, name: str | None) -> Served | None:
         return self.models[self._spellings[name]] if name in self._spellings else None
 
-    def choose(self, name: str | None, task: Task | None) -> Interface:
-        """A client that was written for another service names that service's model."""
+    def choose(self, name: str | None, task: Task) -> Interface:
         if (model := self.find(name) or self.find(self.default)) is None:
-            able = [model for model in self.models.values() if task is None or model.can(task)]
+            able = [model for model in self.encoders.values() if model.can(task)]
             if task == "classify":  # which a reranker can do too, but is seldom meant to
                 able = [model for model in able if not model.can("rerank")] or able
-            if name and len(able) > 1:
-                raise self.unknown(name)
-            model = able[0] if able else next(iter(self.models.values()))
-        if task is not None:
-            try:
-                model.require(task)
-            except InputError as error:
-                raise Refusal(Fault.WRONG_MODEL, str(error)) from None
+            model = self._first(name, able)
+        if isinstance(model, GeneratorInterface):
+            raise Refusal(
+                Fault.WRONG_MODEL,
+                f"{model.name} cannot {task}: it generates text; use /v1/chat/completions or "
+                "/v1/completions, or another model",
+            )
+        try:
+            model.require(task)
+        except InputError as error:
+            raise Refusal(Fault.WRONG_MODEL, str(error)) from None
         return model
+
+    def choose_generator(self, name: str | None) -> GeneratorInterface:
+        model = self.find(name) or self.find(self.default)
+        model = model or self._first(name, [*self.generators.values()])
+        if isinstance(model, Interface):
+            kind = "scores or classifies" if model.labels else "embeds"
+            others = ", ".join(self.generators)
+            way_out = f"use {others}" if others else "serve a model that generates"
+            raise Refusal(Fault.WRONG_MODEL, f"{model.name} cannot generate: it {kind}; {way_out}")
+        return model
+
+    def choose_any(self, name: str | None) -> Served:
+        model = self.find(name) or self.find(self.default)
+        return model or self._first(name, [*self.models.values()])
+
+    def _first(self, name: str | None, able: Sequence[Served]) -> Served:
+        """A client that was written for another service names that service's model."""
+        if name and len(able) > 1:
+            raise self.unknown(name)
+        return able[0] if able else next(iter(self.models.values()))
 
     def unknown(self, name: str) -> Refusal:
         served = ", ".join(self.models)

@@ -32,8 +32,9 @@ class Clerks:
 
     def start(self) -> None:
         """Wait until every helper has its copy of the tokenizers."""
+        self._catalog.warm()
         seats = (pool for pool in self._pools.values() for _ in range(pool.size))
-        for errand in [pool.submit(self._shared, bool) for pool in seats]:
+        for errand in [pool.submit(self._shared, Catalog.warm) for pool in seats]:
             errand.result()
 
     def close(self) -> None:
@@ -54,6 +55,18 @@ class Clerks:
         if desk is Desk.LOOP:
             return job.finish(self._catalog, parts)
         return memoryview(await self.ask(desk, _finish, job.finish, parts))
+
+    async def write(
+        self, desk: Desk, finish: Callable[..., bytes], parts: Sequence[object]
+    ) -> bytes | memoryview:
+        if desk is Desk.LOOP:
+            return finish(self._catalog, parts)
+        return memoryview(await self.ask(desk, _finish, finish, parts))
+
+    async def do(self, desk: Desk, work: Callable[..., T], *arguments: object) -> T:
+        if desk is Desk.LOOP:
+            return work(self._catalog, *arguments)
+        return await self.ask(desk, work, *arguments)
 
     async def ask(self, desk: Desk, work: Callable[..., T], *arguments: object) -> T:
         """A helper may have been killed while it was idle, so a second one is tried."""
@@ -81,10 +94,10 @@ def _prepare(catalog: Catalog, path: str, envelope: Envelope, chunks: list[bytes
     job = ENDPOINTS[path].prepare(Intake(catalog, envelope), b"".join(chunks))
     if isinstance(job.finish, Answer):
         job.finish.reply = PickleBuffer(job.finish.reply)  # type: ignore[assignment]
-    else:
+    elif job.order is None:  # a generation's ending is small, and a stream needs it open
         job.finish = _Sealed(memoryview(pickle.dumps(job.finish)))
     return job
 
 
-def _finish(catalog: Catalog, finish: Callable[..., bytes], parts: Sequence[Floats]) -> Any:
+def _finish(catalog: Catalog, finish: Callable[..., bytes], parts: Sequence[object]) -> Any:
     return PickleBuffer(finish(catalog, parts))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any, NamedTuple, TypedDict
 
-from crosslane.errors import CrosslaneError, InputError, NumericalError
+from crosslane.errors import CrosslaneError, InputError, NumericalError, OverloadError
 
 _LONGEST_MESSAGE = 500  # characters. It may quote a request.
 
@@ -21,6 +21,8 @@ class Fault(_Wire, Enum):
     JSON = "invalid_json", 400, 400, "Validation"
     VALUE = "invalid_value", 400, 422, "Validation"
     EMPTY = "empty_input", 400, 400, "Empty"
+    UNSUPPORTED = "unsupported_parameter", 400, 422, "Validation"
+    CONTEXT = "context_length_exceeded", 400, 422, "Validation"
     WRONG_MODEL = "wrong_model", 400, 424, "Backend"
     KEY = "invalid_api_key", 401, 401, "Validation"
     NO_MODEL = "model_not_found", 404, 404, "Validation"
@@ -37,12 +39,12 @@ class Fault(_Wire, Enum):
 
 
 class Refusal(CrosslaneError):
-    def __init__(self, fault: Fault, message: str) -> None:
+    def __init__(self, fault: Fault, message: str, param: str | None = None) -> None:
         if len(message) > _LONGEST_MESSAGE:  # its end has the way out
             half = _LONGEST_MESSAGE // 2 - 2
             message = f"{message[:half]}...{message[-half:]}"
         super().__init__(fault, message)
-        self.fault, self.message = fault, message
+        self.fault, self.message, self.param = fault, message, param
 
 
 def as_refusal(error: Exception) -> Refusal:
@@ -53,6 +55,8 @@ def as_refusal(error: Exception) -> Refusal:
             return Refusal(Fault.NOT_FINITE, str(error))
         case InputError():
             return Refusal(Fault.VALUE, str(error))
+        case OverloadError():
+            return Refusal(Fault.FULL, str(error))
         case CrosslaneError():  # a device, a helper process or the store
             return Refusal(Fault.UNAVAILABLE, str(error))
     return Refusal(Fault.BUG, "the server failed; its log has the cause, under this request's id")
@@ -61,7 +65,7 @@ def as_refusal(error: Exception) -> Refusal:
 class OpenAiProblem(TypedDict):
     message: str
     type: str
-    param: None
+    param: str | None
     code: str
 
 
@@ -85,7 +89,7 @@ def _openai(refusal: Refusal, _id: str) -> tuple[int, OpenAiError]:
     kind = "rate_limit_error" if status == 429 else "invalid_request_error"
     kind = "server_error" if status >= 500 else kind
     return status, {
-        "error": OpenAiProblem(message=refusal.message, type=kind, param=None, code=code)
+        "error": OpenAiProblem(message=refusal.message, type=kind, param=refusal.param, code=code)
     }
 
 

@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 
-from crosslane.architectures import build_encoder, is_classifier
+from crosslane.architectures import build_encoder, generates, is_classifier
 from crosslane.checkpoints import Checkpoint, open_checkpoint
 from crosslane.engine.calls import Call, run_batch
 from crosslane.engine.deployment import Deployment
@@ -18,6 +18,7 @@ from crosslane.engine.waiting import aside
 from crosslane.errors import DeadlineError, DeviceError, InputError
 from crosslane.program import Batch, Floats, Pooling
 from crosslane.scheduling.work import NEVER
+from crosslane.server.generation.hosting import HostedGenerator, host
 from crosslane.server.intake import Job
 from crosslane.server.record import Record
 from crosslane.server.settings import Settings, Source
@@ -40,11 +41,26 @@ class Hosted:
 
 class Fleet:
     def __init__(self, settings: Settings) -> None:
-        self.models = {source.name: _load(source, settings) for source in settings.sources}
+        every = {source.name: _load(source, settings) for source in settings.sources}
+        self.interfaces = {name: each.interface for name, each in every.items()}
+        self.models = {name: each for name, each in every.items() if isinstance(each, Hosted)}
+        self.generators = {
+            name: each for name, each in every.items() if isinstance(each, HostedGenerator)
+        }
+        self.deployed = {
+            name: each.deployment if isinstance(each, Hosted) else each.generator
+            for name, each in every.items()
+        }
+        _refuse_unused(settings, bool(self.models), bool(self.generators))
         self._turns = asyncio.Semaphore(_TURNS)
         self._probing = asyncio.Lock()
         self._probed_at = -NEVER
         self._silent: str | None = None
+
+    def batch_tokens(self, name: str) -> int:
+        if name in self.models:
+            return self.models[name].deployment.max_tokens
+        return self.generators[name].generator.loops.pipelines[0].budget.tokens
 
     async def run(
         self, job: Job, record: Record, advance: Callable[[int], None], is_alone: bool
@@ -89,7 +105,8 @@ class Fleet:
                 self._probed_at = time.monotonic()
         deployments = (m.deployment.at(o) for m in self.models.values() for o in (False, True))
         faults = (plan.fault for each in deployments for plan in each.every_plan)
-        return next(filter(None, faults), self._silent)
+        failures = (p for each in self.generators.values() for p in each.generator.loops.problems)
+        return next(filter(None, chain(faults, failures)), self._silent)
 
     async def _by_token(self, hosted: Hosted, part: Batch, offline: bool, record: Record) -> Floats:
         work, began = partial(hosted.token_lanes.run, part, offline), time.monotonic()
@@ -113,6 +130,9 @@ class Fleet:
                         return f"{plan.name} has not answered for {_PROBE_PATIENCE:.0f} seconds"
                     except DeviceError:  # the plan now has the fault
                         pass
+        for each in self.generators.values():
+            if not await each.answers(_PROBE_PATIENCE):
+                return f"{each.lane} has not answered for {_PROBE_PATIENCE:.0f} seconds"
         return None
 
 
@@ -136,9 +156,11 @@ async def _run_offline(call: Call, batch: Batch, advance: Callable[[int], None])
     return parts
 
 
-def _load(source: Source, settings: Settings) -> Hosted:
+def _load(source: Source, settings: Settings) -> Hosted | HostedGenerator:
     devices = Devices(settings.device, settings.precision, settings.threads)
     checkpoint = _open(source)
+    if generates(checkpoint):
+        return host(source, checkpoint, settings)
     # Admission counts the waiting tokens itself, with those that the engine has yet to be given.
     deployment, interface = devices.take(source.name, checkpoint, settings.plan, 2**40)
     query = interface.packer.pack_texts(["Warming up."]).batch
@@ -147,6 +169,24 @@ def _load(source: Source, settings: Settings) -> Hosted:
     tokens = max(deployment.max_tokens // _SLICES, 1)
     lanes = TokenLanes(deployment.backends[0], lambda: build_encoder(checkpoint)[0], tokens)
     return Hosted(deployment, interface, lanes, tokens)
+
+
+def _refuse_unused(settings: Settings, has_encoder: bool, has_generator: bool) -> None:
+    if settings.plan != "auto" and not has_encoder:
+        raise InputError(
+            "--plan is not for models that generate text; use --device, --gpu-layers or --shares"
+        )
+    for_generators = {
+        "--quantize": settings.quantize,
+        "--cache": settings.cache,
+        "--gpu-layers": settings.gpu_layers,
+        "--shares": settings.shares,
+    }
+    for flag, value in for_generators.items():
+        if value is not None and not has_generator:
+            raise InputError(
+                f"{flag} is for models that generate text, and none does; leave it out"
+            )
 
 
 def _open(source: Source) -> Checkpoint:

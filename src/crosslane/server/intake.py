@@ -5,7 +5,7 @@ Nothing here, or in `apis`, touches a device. So it can run on the event loop or
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from msgspec import Struct
@@ -15,8 +15,10 @@ from crosslane.engine.packing import Packed, Row, cut
 from crosslane.errors import InputError, TextError
 from crosslane.program import Batch, Floats, Ints
 from crosslane.program._rows import deliver
-from crosslane.server.catalog import Catalog
+from crosslane.server.catalog import Catalog, Served
 from crosslane.server.faults import Fault, Refusal
+from crosslane.server.generation.interface import GeneratorInterface
+from crosslane.server.generation.order import Order
 from crosslane.server.settings import Limits
 
 MAX_TOKENS = 2**22  # in one request
@@ -72,7 +74,7 @@ class Ending:
             if (bad := deliver(part, rows, at, self.normalize)) is not None:
                 if self.offsets is not None:
                     bad = int(np.searchsorted(self.offsets, bad, side="right")) - 1
-                raise catalog.models[self.model].not_finite(bad)
+                raise catalog.encoders[self.model].not_finite(bad)
             at += len(part)
         return self.render(rows)
 
@@ -87,7 +89,8 @@ class Job:
     batch: Batch | None  # none, if the reply needs no device
     by_token: bool  # it wants a row for each token, not for each sequence
     numbers: int  # that the device will give back
-    finish: Callable[[Catalog, Sequence[Floats]], bytes | memoryview]
+    finish: Callable[[Catalog, Sequence[Any]], bytes | memoryview]  # given rows, or transcripts
+    order: Order | None = None  # in place of a batch, if it generates
 
 
 def is_offline_by_default(limits: Limits, offline_url: bool, size: int, scores: bool) -> bool:
@@ -109,9 +112,25 @@ class Intake:
         self._offline = False
         self._inputs = self._characters = self._truncated = 0
 
-    def open(self, request: Routed, task: Task | None, scores: bool = False) -> Interface:
-        named, offline_url, size, full, guess = self.envelope
-        self.model = model = self.catalog.choose(named or request.model, task)
+    def open(self, request: Routed, task: Task, scores: bool = False) -> Interface:
+        self.model = model = self.catalog.choose(self.envelope.model or request.model, task)
+        self._place(request, model.name, scores, self.envelope.full)
+        return model
+
+    def open_generator(self, request: Routed) -> GeneratorInterface:
+        model = self.catalog.choose_generator(self.envelope.model or request.model)
+        self._place(request, model.name, True, self.envelope.full)
+        return model
+
+    def open_tokenizer(self, request: Routed) -> Served:
+        model = self.catalog.choose_any(self.envelope.model or request.model)
+        self._place(request, model.name, False, ())
+        return model
+
+    def _place(
+        self, request: Routed, model: str, scores: bool, full: tuple[tuple[str, bool], ...]
+    ) -> None:
+        _, offline_url, size, _, guess = self.envelope
         if request.priority is not None:
             self._offline = request.priority > 0
         else:
@@ -119,9 +138,8 @@ class Intake:
             self._offline = by_default or request.service_tier == "flex"
         if guess not in (None, self._offline):
             raise Misjudged
-        if task is not None and (model.name, self._offline) in full:
-            raise queue_is_full(model.name, self._offline)
-        return model
+        if (model, self._offline) in full:
+            raise queue_is_full(model, self._offline)
 
     def count(self, inputs: int, characters: int = 0) -> None:
         self._inputs, self._characters = inputs, characters
@@ -131,7 +149,7 @@ class Intake:
             raise too_large(inputs, most, "inputs")
 
     def texts(self, inputs: Inputs, options: Truncating, prompt_name: str | None = None) -> Batch:
-        items, packer = _as_items(inputs), self.model.packer
+        items, packer = as_items(inputs), self.model.packer
         texts = [item for item in items if isinstance(item, str)]
         self.count(len(items), sum(map(len, texts)))
         if not all(items):
@@ -190,22 +208,17 @@ class Intake:
         ending = Ending(name, width, normalize, render, batch.offsets if by_token else None)
         return Job(name, self._offline, *counts, batch, by_token, numbers, ending)
 
-    def answered(self, reply: bytes) -> Job:
+    def answered(self, model: str, reply: bytes) -> Job:
         counts = self._inputs, self._characters, 0
-        return Job(self.model.name, self._offline, *counts, None, False, 0, Answer(reply))
+        return Job(model, self._offline, *counts, None, False, 0, Answer(reply))
 
-    def check_ids(self, index: int, ids: list[int]) -> None:
-        size = self.model.signature.vocabulary
-        if ids and not 0 <= min(ids) <= max(ids) < size:
-            raise TextError(
-                index,
-                f"has a token id outside the model's 0 to {size - 1}; send text, or ids from "
-                "this model's tokenizer",
-            )
+    def ordered(self, model: str, order: Order, finish: Callable[..., bytes]) -> Job:
+        counts = self._inputs, self._characters, 0
+        return Job(model, self._offline, *counts, None, False, 0, finish, order)
 
     def _own_ids(self, index: int, ids: list[int]) -> list[int]:
         """Without the special tokens around them, if they came with those."""
-        self.check_ids(index, ids)
+        check_ids(index, ids, self.model.signature.vocabulary)
         before, after = self.model.packer.template.before, self.model.packer.template.after
         if ids[: len(before)] == before:
             ids = ids[len(before) :]
@@ -239,7 +252,16 @@ def too_large(count: int, most: int, what: str) -> Refusal:
     )
 
 
-def _as_items(inputs: Inputs) -> Sequence[str | list[int]]:
+def check_ids(index: int, ids: list[int], vocabulary: int) -> None:
+    if ids and not 0 <= min(ids) <= max(ids) < vocabulary:
+        raise TextError(
+            index,
+            f"has a token id outside the model's 0 to {vocabulary - 1}; send text, or ids from "
+            "this model's tokenizer",
+        )
+
+
+def as_items(inputs: Inputs) -> Sequence[str | list[int]]:
     if isinstance(inputs, str):
         return [inputs]
     if not (ids := [item for item in inputs if isinstance(item, int)]):

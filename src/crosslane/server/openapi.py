@@ -82,6 +82,8 @@ def describe(settings: Settings) -> _Json:
     for path, endpoint in ENDPOINTS.items():
         post = operation(path, endpoint.summary, content(*endpoint.replies))
         post["requestBody"] = {"required": True, **content(*endpoint.requests)}
+        if endpoint.generates:
+            post["responses"]["200"]["content"]["text/event-stream"] = {}
         paths[path] = {"post": post}
     views = [("GET", path, *view) for path, view in _VIEWS.items()] + [each[:4] for each in stored]
     for method, path, summary, shape in views:

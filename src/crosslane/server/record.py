@@ -11,7 +11,7 @@ class Record:
     route: str  # with no prefix, such as /v1/embeddings
     began: float  # on the clock of `time.monotonic`
     offline: bool = False
-    stage: str = "reading"  # then tokenizing, running and replying
+    stage: str = "reading"  # then tokenizing, running, perhaps generating, and replying
     model: str = ""  # once that is known
     lane: str = ""  # the plan that ran its last batch, such as cpu, cuda:0 or cpu+cuda:0
     status: int = 0  # 499 if the client left
@@ -22,11 +22,12 @@ class Record:
     truncated: int = 0  # inputs
     tokens: int = 0
     tokens_done: int = 0
+    generated: int | None = None  # tokens, if it asks for that. `tokens` are then its prompts'.
     # In seconds.
     tokenizing: float = 0.0  # and parsing
-    queueing: float = 0.0
+    queueing: float = 0.0  # for a generation, until its first token
     computing: float = 0.0
-    total: float = 0.0  # until the reply began
+    total: float = 0.0  # until the reply began, or a stream ended
 
     @property
     def priority(self) -> str:

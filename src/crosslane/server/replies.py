@@ -37,6 +37,17 @@ def result_headers(record: Record) -> Headers:
     ]
 
 
+def stream_start(record: Record) -> dict[str, object]:
+    """The ASGI message. Its times are those of the first token."""
+    own = [
+        (b"content-type", b"text/event-stream"),
+        (b"cache-control", b"no-cache"),
+        (b"x-accel-buffering", b"no"),  # or nginx would hold the events back
+        (b"x-request-id", record.id.encode()),
+    ]
+    return {"type": "http.response.start", "status": 200, "headers": own + result_headers(record)}
+
+
 def refusal_reply(refusal: Refusal, dialect: Dialect, id_: str) -> tuple[int, Headers, bytes]:
     status, body = dialect.error(refusal, id_)
     headers = []

@@ -55,15 +55,14 @@ class Service:
     def load(self) -> Loaded:
         """It takes seconds, so it is not for the event loop."""
         settings, fleet = self.settings, Fleet(self.settings)
-        interfaces = {name: hosted.interface for name, hosted in fleet.models.items()}
-        catalog = Catalog(interfaces, settings.limits, settings.auto_truncate)
+        catalog = Catalog(fleet.interfaces, settings.limits, settings.auto_truncate)
         clerks = Clerks(catalog, self.helpers)
         clerks.start()
         return Loaded(fleet, catalog, clerks)
 
     def open(self, loaded: Loaded) -> None:
-        self.monitor.watch({name: each.deployment for name, each in loaded.fleet.models.items()})
-        devices = (each.deployment.backends[0].device for each in loaded.fleet.models.values())
+        self.monitor.watch(deployed := loaded.fleet.deployed)
+        devices = (each.backends[0].device for each in deployed.values())
         self.loaded, self._bulk_needs_cores = loaded, "cpu" in devices
         if self._keeper is not None:
             count = self.monitor.finished

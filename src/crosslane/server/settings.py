@@ -8,7 +8,7 @@ from pathlib import Path
 class Source:
     """A model to serve."""
 
-    location: str  # a hub name or a folder
+    location: str  # a hub name, a folder or a GGUF file
     name: str  # what clients call it
     revision: str | None = None
     pooling: str | None = None  # cls, mean or last-token, in place of the checkpoint's
@@ -39,6 +39,11 @@ class Settings:
     precision: str = "auto"
     threads: int | None = None
     plan: str = "auto"
+    # These four are for the generators, as in `crosslane.load`.
+    quantize: str | None = None
+    cache: int | None = None
+    gpu_layers: int | None = None
+    shares: tuple[float, ...] | None = None
     helpers: int | None = None  # for offline requests. Online ones get half as many.
     stand_by: float | None = None  # seconds for which the event loop polls between queries
     drain: float = 30.0  # seconds that requests get to finish, after SIGTERM

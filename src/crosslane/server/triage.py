@@ -55,7 +55,7 @@ def desk_to_read(endpoint: Endpoint, offline: bool, chunks: list[bytes], size: i
     if size > _SHORT or (items := _items(chunks)) > _SHORT_ITEMS:
         return Desk.LONG
     is_brief = size <= _BRIEF and items <= _BRIEF_ITEMS and endpoint.runs_model
-    return Desk.LOOP if is_brief else Desk.SHORT
+    return Desk.LOOP if is_brief and not endpoint.generates else Desk.SHORT
 
 
 def desk_to_write(offline: bool, numbers: int) -> Desk:

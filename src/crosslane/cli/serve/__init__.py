@@ -13,6 +13,7 @@ from crosslane.cli.serve.sources import choose_sources, point_hub
 from crosslane.cli.serve.tei import Translation, translate
 from crosslane.engine import configure
 from crosslane.engine.arguments import byte_count, fraction
+from crosslane.errors import InputError
 from crosslane.server.settings import Limits, Settings
 
 EPILOG = (
@@ -54,6 +55,10 @@ def serve(
     precision: o.Precision = "auto",
     threads: o.Threads = None,
     plan: o.Plan = "auto",
+    quantize: s.Quantize = None,
+    cache: s.Cache = None,
+    gpu_layers: s.GpuLayers = None,
+    shares: s.Shares = None,
     revision: o.Revision = None,
     pooling: s.Pooling = None,
     default_prompt: s.DefaultPrompt = None,
@@ -65,6 +70,8 @@ def serve(
     """Serve models over HTTP, to clients of OpenAI, Cohere, Jina and TEI."""
     given: Translation = context.obj
     origin = given.origin
+    if gpu_layers is not None and shares is not None:
+        raise InputError("both --gpu-layers and --shares were given; split the model in one way")
     settings = Settings(
         sources=choose_sources(
             given, models or [], names or [], revision, pooling, default_prompt, default_prompt_name
@@ -86,6 +93,12 @@ def serve(
         precision=precision,
         threads=threads,
         plan=plan,
+        quantize=quantize,
+        cache=None if cache is None else byte_count("--cache", cache),
+        gpu_layers=None
+        if gpu_layers is None
+        else values.whole("--gpu-layers", gpu_layers, 0, 2**20),
+        shares=None if shares is None else values.shares("--shares", shares, device),
         helpers=None if helpers is None else values.whole("--helpers", helpers, most=256),
         stand_by=None if stand_by is None else values.seconds("--stand-by", stand_by),
         drain=values.seconds("--drain", drain),

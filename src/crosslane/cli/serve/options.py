@@ -1,12 +1,12 @@
 """The options of `serve`. Most are text, so that an error can name the alias that was used."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
 Models = Annotated[
     list[str] | None,
-    Argument(metavar="MODEL", help="Names on the Hugging Face Hub, or folders."),
+    Argument(metavar="MODEL", help="Names on the Hugging Face Hub, folders, or GGUF files."),
 ]
 Names = Annotated[
     list[str] | None,
@@ -84,6 +84,29 @@ DefaultPrompt = Annotated[
 ]
 DefaultPromptName = Annotated[
     str | None, Option(metavar="NAME", help="The same, by the model's name for the prompt.")
+]
+
+Quantize = Annotated[
+    Literal["q8_0", "q4_0"] | None,
+    Option(case_sensitive=False, help="Quantize each generator's weights as they are loaded."),
+]
+Cache = Annotated[
+    str | None,
+    Option(
+        metavar="SIZE", help="Each generator's KV cache.", show_default="by its context and memory"
+    ),
+]
+GpuLayers = Annotated[
+    str | None,
+    Option(
+        metavar="N",
+        help="So many of a generator's layers on the first GPU, and the rest on the CPU.",
+        show_default="as many as fit",
+    ),
+]
+Shares = Annotated[
+    str | None,
+    Option(metavar="N,N,...", help="Split a generator's rows over --device, in these proportions."),
 ]
 
 OfflineFloor = Annotated[

@@ -38,6 +38,17 @@ def seconds(origin: str, text: str) -> float:
     raise InputError(f"{origin} must be a number of seconds from 0 to 86,400, not {text!r}")
 
 
+def shares(origin: str, text: str, device: str) -> tuple[float, ...]:
+    parts = [part.strip() for part in text.split(",")]
+    is_sound = all(re.fullmatch(_NUMBER, part) and float(part) > 0 for part in parts)
+    if not is_sound or device == "auto" or len(parts) != device.count(",") + 1:
+        raise InputError(
+            f"{origin} must have a number above 0 for each name in --device, as in --device "
+            f"cuda,cpu {origin} 3,1; it is {text!r}, and --device is {device!r}"
+        )
+    return tuple(map(float, parts))
+
+
 def port(origin: str, text: str) -> int:
     if "://" in text:
         raise InputError(

@@ -27,8 +27,9 @@ class Endpoint:
     requests: tuple[Any, ...]  # the shapes that it takes
     replies: tuple[Any, ...]
     prepare: Callable[[Intake, Body], Job]
-    scores: bool = False  # it may rank documents for a query, which somebody waits for
+    scores: bool = False  # it may rank documents or generate, which somebody waits for
     runs_model: bool = True
+    generates: bool = False  # and so its reply may be a stream
 
 
 def parse(body: Body, shape: type[T]) -> T:

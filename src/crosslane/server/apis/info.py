@@ -6,6 +6,7 @@ from crosslane import __version__
 from crosslane.engine.interface import Interface
 from crosslane.jobs.remote.particulars import Particulars
 from crosslane.program import Pooling
+from crosslane.server.catalog import Served
 from crosslane.server.settings import Settings, Source
 
 _DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
@@ -31,8 +32,9 @@ class Info(TypedDict):
     crosslane: Particulars
 
 
-def info(model: Interface, settings: Settings, batch_tokens: int, helpers: int) -> Info:
+def info(model: Served, settings: Settings, batch_tokens: int, helpers: int) -> Info:
     source = next(source for source in settings.sources if source.name == model.name)
+    max_length = model.packer.max_length if isinstance(model, Interface) else model.max_length
     return Info(
         model_id=source.location,
         model_sha=source.revision,
@@ -40,7 +42,7 @@ def info(model: Interface, settings: Settings, batch_tokens: int, helpers: int) 
         served_model_name=model.name,
         model_type=_kind(model),
         max_concurrent_requests=settings.limits.requests,
-        max_input_length=model.packer.max_length,
+        max_input_length=max_length,
         max_batch_tokens=batch_tokens,
         max_batch_requests=None,
         max_client_batch_size=settings.limits.inputs,
@@ -53,7 +55,20 @@ def info(model: Interface, settings: Settings, batch_tokens: int, helpers: int) 
     )
 
 
-def _particulars(model: Interface, source: Source, settings: Settings) -> Particulars:
+def _particulars(model: Served, source: Source, settings: Settings) -> Particulars:
+    if not isinstance(model, Interface):
+        return Particulars(
+            digest=model.digest,
+            precision=model.precision,
+            dimensions=0,
+            normalize=False,
+            prompts={},
+            default_prompt="",
+            pools_prompt=False,
+            empty_text_ids=[],
+            max_body_bytes=settings.limits.body,
+            overrides=[],
+        )
     width, normalize = model.vector_options(None, None)
     flags = {
         "--pooling": source.pooling,
@@ -74,7 +89,9 @@ def _particulars(model: Interface, source: Source, settings: Settings) -> Partic
     )
 
 
-def _kind(model: Interface) -> dict[str, Any]:
+def _kind(model: Served) -> dict[str, Any]:
+    if not isinstance(model, Interface):
+        return {"generator": {"vocabulary": model.vocabulary}}
     if not model.labels:
         modes = (_POOLINGS.get(mode, mode.name.lower()) for mode in model.pooling)
         return {"embedding": {"pooling": "+".join(modes)}}

@@ -167,9 +167,9 @@ def _by_shape(intake: Intake, body: Body) -> Job:
     else:
         catalog = intake.catalog
         model = catalog.find(intake.envelope.model or request.model)
-        kinds = {bool(each.labels) for each in ([model] if model else catalog.models.values())}
+        kinds = {bool(each.labels) for each in catalog.encoders.values() if model in (None, each)}
         # If either could be meant: `huggingface_hub` sends parameters only to classify.
-        classifies = request.parameters is not None if len(kinds) > 1 else kinds.pop()
+        classifies = request.parameters is not None if len(kinds) > 1 else any(kinds)
         prepare = _predict if classifies else _embed
     return prepare(intake, body)
 

@@ -14,12 +14,15 @@ import orjson
 from crosslane.errors import InputError
 from crosslane.jobs.store import Progress
 from crosslane.jobs.store.store import MAX_PROBLEMS
-from crosslane.program import Batch, Floats
+from crosslane.program import Batch
 from crosslane.server.apis import ENDPOINTS
 from crosslane.server.apis.endpoint import parse
+from crosslane.server.apis.unsupported import unsupported
 from crosslane.server.batches.survey import MAX_ID, Cut, Line, identify, lines
 from crosslane.server.catalog import Catalog
 from crosslane.server.faults import Fault, Refusal, as_refusal, dialect_of
+from crosslane.server.generation.forms import Form
+from crosslane.server.generation.order import Order
 from crosslane.server.intake import Envelope, Intake, Job, too_large
 from crosslane.server.monitoring.messages import described
 
@@ -44,37 +47,49 @@ class _Entry(NamedTuple):
     custom_id: str | None
     outcome: Job | Refusal | tuple[str, str]
     tokens: int = 0
-    group: int = 0  # the batch that it is in
+    group: int = 0  # the batch that it is in, or its order
 
 
-def prepare(catalog: Catalog, block: Block) -> tuple[list[Batch], Any, list[dict[str, Any]]]:
-    """The tokens to run, sealed bytes for `finish`, and our own faults, for the log."""
+def prepare(catalog: Catalog, block: Block) -> tuple[list[Any], Any, list[dict[str, Any]]]:
+    """What to run, sealed bytes for `finish`, and our own faults, for the log.
+
+    What runs is a few Batches, or for a generator each line's Order.
+    """
     groups: dict[int, list[Batch]] = {}  # those pooled differently stay apart
-    entries = []
+    entries, orders = [], list[Order]()
     crashes: list[dict[str, Any]] = []
     for entry in _entries(replace(catalog, default=block.model), block, crashes):
         if isinstance(job := entry.outcome, Job) and (batch := job.batch) is not None:
             groups.setdefault(batch.pool_from, []).append(batch)
             entry = entry._replace(tokens=batch.token_count, group=[*groups].index(batch.pool_from))
             job.batch = None
+        elif isinstance(job, Job) and (order := job.order) is not None:
+            entry = entry._replace(tokens=order.prompt_tokens, group=len(orders))
+            orders.append(order)
+            job.order = None
         entries.append(entry)
     batches = [Batch.joined(group) for group in groups.values()]
-    return batches, PickleBuffer(pickle.dumps(entries)), crashes
+    return orders or batches, PickleBuffer(pickle.dumps(entries)), crashes
 
 
-def finish(
-    catalog: Catalog, block: Block, sealed: bytes, groups: Sequence[list[Floats]]
-) -> Progress:
-    rows = [np.concatenate(parts) for parts in groups]
+def finish(catalog: Catalog, block: Block, sealed: bytes, groups: Sequence[Any]) -> Progress:
+    """`groups` has the rows of each Batch, or each Order's transcripts or refusal."""
+    generates = ENDPOINTS[block.endpoint].generates
+    rows = [] if generates else [np.concatenate(parts) for parts in groups]
     output, errors, tokens = [], [], 0
     problems: list[dict[str, object]] = []
     for number, custom_id, outcome, count, group in pickle.loads(sealed):
         id_ = block.request_id(number)
         result = {"id": id_, "custom_id": custom_id, "response": None, "error": None}
+        if isinstance(outcome, Job) and isinstance(groups[group], Refusal):
+            outcome = groups[group]
         if isinstance(outcome, Job):
-            own, rows[group] = rows[group][: outcome.inputs], rows[group][outcome.inputs :]
+            if generates:
+                own = groups[group]
+            else:
+                own, rows[group] = [rows[group][: outcome.inputs]], rows[group][outcome.inputs :]
             try:
-                body = orjson.Fragment(bytes(outcome.finish(catalog, [own])))
+                body = orjson.Fragment(bytes(outcome.finish(catalog, own)))
             except InputError as error:
                 outcome = as_refusal(error)
             else:
@@ -127,6 +142,8 @@ def _job(catalog: Catalog, block: Block, text: bytes) -> Job:
         raise InputError(f"this batch takes only POST {block.endpoint}; correct method and url")
     intake = Intake(catalog, Envelope(None, True, len(text), ()))
     job = ENDPOINTS[block.endpoint].prepare(intake, memoryview(line.body))
+    if isinstance(job.finish, Form) and job.finish.is_streamed:
+        raise unsupported("stream", "a batch's results go to a file, so leave it out")
     if job.model != block.model:
         raise InputError(f"this batch is for {block.model}; put {job.model} in a batch of its own")
     return job

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, TypedDict, cast
 from msgspec import Meta, Struct
 
 from crosslane.jobs.store import BatchRow, FileRow
+from crosslane.server.apis import ENDPOINTS
 
 DAY = 86400
 KEEP = 30 * DAY  # for which a file is kept, unless its client says
@@ -22,7 +23,9 @@ class ExpiresAfter(Struct):
 
 class BatchRequest(Struct):
     input_file_id: str
-    endpoint: Literal["/v1/embeddings", "/v1/rerank", "/v2/rerank"]
+    endpoint: Literal[
+        "/v1/embeddings", "/v1/rerank", "/v2/rerank", "/v1/chat/completions", "/v1/completions"
+    ]
     completion_window: Annotated[str, Meta(pattern=r"^[1-9][0-9]{0,3}[smhd]$")] = "24h"
     metadata: Annotated[_Metadata, Meta(max_length=16)] | None = None
     output_expires_after: ExpiresAfter | None = None
@@ -69,7 +72,7 @@ class BatchObject(TypedDict):
     error_file_id: str | None
     errors: dict[str, Any] | None
     request_counts: RequestCounts
-    usage: dict[str, Any]
+    usage: dict[str, Any] | None
     created_at: int
     in_progress_at: int | None
     expires_at: int
@@ -120,13 +123,7 @@ def batch_object(row: BatchRow, held_up_by: str | None = None) -> BatchObject:
         error_file_id=row.error_file_id if row.is_finished and row.error_bytes else None,
         errors={"object": "list", "data": problems} if problems else None,
         request_counts=RequestCounts(total=row.total, completed=row.completed, failed=row.failed),
-        usage={
-            "input_tokens": row.tokens,
-            "input_tokens_details": {"cached_tokens": 0},
-            "output_tokens": 0,
-            "output_tokens_details": {"reasoning_tokens": 0},
-            "total_tokens": row.tokens,
-        },
+        usage=_usage(row),
         created_at=row.created_at,
         in_progress_at=row.in_progress_at,
         expires_at=row.expires_at,
@@ -137,6 +134,19 @@ def batch_object(row: BatchRow, held_up_by: str | None = None) -> BatchObject:
         cancelling_at=row.cancelling_at,
         cancelled_at=ended("cancelled"),
     )
+
+
+def _usage(row: BatchRow) -> dict[str, Any] | None:
+    """The store has one count of tokens, which cannot be told apart into prompts and answers."""
+    if ENDPOINTS[row.endpoint].generates:
+        return None
+    return {
+        "input_tokens": row.tokens,
+        "input_tokens_details": {"cached_tokens": 0},
+        "output_tokens": 0,
+        "output_tokens_details": {"reasoning_tokens": 0},
+        "total_tokens": row.tokens,
+    }
 
 
 def page(objects: list[Any], limit: int) -> dict[str, object]:

@@ -13,12 +13,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pickle import PickleBuffer
+from typing import Any
 
 from crosslane.errors import CrosslaneError
 from crosslane.jobs.store import BatchRow, Progress, Status, Store, StoreError
+from crosslane.server.apis import ENDPOINTS
 from crosslane.server.batches import blocks
 from crosslane.server.batches.blocks import Block
 from crosslane.server.batches.keeper import Keeper, now
+from crosslane.server.batches.seats import Seats
 from crosslane.server.batches.survey import STRETCH_WEIGHT, Survey, survey
 from crosslane.server.clerks import Clerks
 from crosslane.server.fleet import Fleet
@@ -29,6 +32,7 @@ from crosslane.server.triage import Desk
 ROUTE = "/v1/batches"
 RETRY = 2.0  # seconds, after a failure
 _IN_FLIGHT = 6  # blocks
+_GENERATING = 32  # or so many, to keep the seats filled behind a line that goes on and on
 # A block grows until it takes this long, or weighs this many stretches: about a megabyte.
 _BLOCK_SECONDS, _MOST_STRETCHES = 0.25, 32
 _MOST_WEIGHT = _IN_FLIGHT * _MOST_STRETCHES * STRETCH_WEIGHT  # in flight, but for the last block
@@ -53,6 +57,7 @@ class Runner:
         self._arrival, self._turn = asyncio.Lock(), asyncio.Lock()
         self._clocks: dict[str, asyncio.Timeout] = {}
         self._tasks: set[asyncio.Task[None]] = set()
+        self._seats = Seats(self.log)
         self.unfinished = 0
 
     def start(self) -> None:
@@ -158,9 +163,9 @@ class Runner:
         return await self._run(row, found, "cancelled" if row.cancelling_at else "expired")
 
     def _check_model(self, row: BatchRow) -> None:
-        """One output must not mix the vectors of two models."""
-        hosted = self.fleet.models.get(row.model or "")
-        if row.model and (hosted is None or hosted.interface.digest != row.model_digest):
+        """One output must not mix the results of two models."""
+        model = self.fleet.interfaces.get(row.model or "")
+        if row.model and (model is None or model.digest != row.model_digest):
             raise CrosslaneError(
                 f"it began with a model named {row.model}, which is no longer served or has "
                 "changed; serve that again, or cancel the batch"
@@ -172,7 +177,7 @@ class Runner:
         if found.problem is not None:
             return await self._fail(row, *found.problem), found
         if not row.total:
-            digest = found.model and self.fleet.models[found.model].interface.digest
+            digest = found.model and self.fleet.interfaces[found.model].digest
             row = await keeper.do(Store.start, row.id, found.total, found.model, digest, now())
         return row, found
 
@@ -192,11 +197,12 @@ class Runner:
         path, cuts, weights = self.keeper.store.path(row.input_file_id), found.cuts, found.weights
         flying: deque[asyncio.Task[Progress]] = deque()
         at, last, size, saved_at = 0, len(cuts) - 1, 1, time.monotonic()
+        in_flight = _GENERATING if ENDPOINTS[row.endpoint].generates else _IN_FLIGHT
         try:
             while at < last or flying:
                 saved = bisect_right(cuts, row.input_done, key=lambda cut: cut.offset) - 1
                 most = weights[max(saved, 0)] + _MOST_WEIGHT
-                while at < last and len(flying) < _IN_FLIGHT and weights[at] < most:
+                while at < last and len(flying) < in_flight and weights[at] < most:
                     reach = weights[at] + size * STRETCH_WEIGHT
                     stop = max(bisect_right(weights, reach) - 1, at + 1)
                     repeats = [found.repeats[i] for i in range(at, stop) if i in found.repeats]
@@ -226,7 +232,11 @@ class Runner:
         for crash in crashes:
             self.log.event("crash", "error", **crash)
         record.tokenizing = time.monotonic() - record.began
-        rows = [await self.fleet.run_offline(record, batch) for batch in batches]
+        rows: list[Any]
+        if batches and ENDPOINTS[block.endpoint].generates:
+            rows = await self._seats.run(self.fleet.generators[record.model], record, batches)
+        else:
+            rows = [await self.fleet.run_offline(record, batch) for batch in batches]
         progress = await self.clerks.ask(
             Desk.OFFLINE, blocks.finish, block, PickleBuffer(sealed), rows
         )

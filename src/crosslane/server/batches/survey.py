@@ -137,5 +137,7 @@ def identify(line: bytes) -> str | None:
 def _model_of(catalog: Catalog, line: bytes, endpoint: str) -> str | None:
     with suppress(Refusal):
         named = parse(memoryview(parse(line, Line).body), Routed).model
+        if endpoint not in TASKS:
+            return catalog.choose_generator(named).name
         return catalog.choose(named, TASKS[endpoint]).name
     return None

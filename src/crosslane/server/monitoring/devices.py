@@ -6,6 +6,9 @@ from collections.abc import Iterable
 from crosslane.backends import Backend
 from crosslane.engine.deployment import Deployment
 from crosslane.engine.dispatch import ENGINE
+from crosslane.engine.generation.generator import Generator
+
+Deployed = Deployment | Generator
 
 
 class Device:
@@ -42,20 +45,24 @@ class Device:
 
 
 class Devices:
-    def __init__(self, deployments: Iterable[Deployment] = ()) -> None:
+    def __init__(self, deployments: Iterable[Deployed] = ()) -> None:
         self._deployments = list(deployments)
         backends = {each.device: each for model in self._deployments for each in model.backends}
         self.all = [Device(backend) for backend in backends.values()]
         self._plans = [
             plan
             for model in self._deployments
+            if isinstance(model, Deployment)
             for plan in model.every_plan + model.at(offline=True).every_plan
         ]
-        self._faults: list[str | None] = [None] * len(self._plans)
+        self._loops = [each.loops for each in self._deployments if isinstance(each, Generator)]
+        self._faults: list[str | None] = [None] * (len(self._plans) + 2 * len(self._loops))
 
     def checked(self) -> list[Device]:
         """With each one's `problem` up to date. A model's status is slow, so it is seldom read."""
-        if (faults := [plan.fault for plan in self._plans]) != self._faults:
+        faults = [plan.fault for plan in self._plans]
+        faults += [problem for loops in self._loops for problem in loops.problems]
+        if faults != self._faults:
             self._faults = faults
             lanes = [lane for model in self._deployments for lane in model.status().lanes]
             problems = {lane.device: lane.problem for lane in lanes if lane.problem is not None}

@@ -79,7 +79,12 @@ class History:
     def add(self, record: Record) -> None:
         tally = (self._offline if record.offline else self._online).open
         if record.status == 200:
-            tally.bins[round(_STEPS * math.log2(max(record.total, 1e-6)))] += 1
+            seconds = record.total
+            if record.generated is not None:
+                tally.tokens += record.generated
+                if not record.offline:  # to its first token, which is what compares with a query
+                    seconds = record.tokenizing + record.queueing
+            tally.bins[round(_STEPS * math.log2(max(seconds, 1e-6)))] += 1
             tally.tokens += record.tokens
         else:
             tally.failed += 1

@@ -130,6 +130,7 @@ def _of_request(record: Record) -> _Fields:
         "inputs": record.inputs,
         "characters": record.characters,
         "tokens": record.tokens,
+        **({} if record.generated is None else {"generated": record.generated}),
         "truncated": record.truncated,
         "tokenize_ms": round(record.tokenizing * 1e6) / 1e3,
         "queue_ms": round(record.queueing * 1e6) / 1e3,

@@ -7,8 +7,7 @@ from itertools import islice
 import orjson
 from prometheus_client import CollectorRegistry, generate_latest
 
-from crosslane.engine.deployment import Deployment
-from crosslane.server.monitoring.devices import Devices
+from crosslane.server.monitoring.devices import Deployed, Devices
 from crosslane.server.monitoring.history import SPAN, History
 from crosslane.server.monitoring.series import encodable
 from crosslane.server.monitoring.state import State
@@ -31,7 +30,7 @@ class Monitor:
         # Points have Unix times, but stay in order if the clock is set.
         self._epoch = self._state.started - self._ticked
 
-    def watch(self, models: Mapping[str, Deployment]) -> None:
+    def watch(self, models: Mapping[str, Deployed]) -> None:
         self._state.models, self._state.devices = dict(models), Devices(models.values())
         for name in models:  # so that a rate sees the first request
             self._traffic.of(name, offline=False)
@@ -90,7 +89,7 @@ class Monitor:
         return {
             "name": encodable(name),
             "lanes": [f"{backend.device} {backend.precision}" for backend in backends],
-            "tokens": online.tokens.value + offline.tokens.value,
+            "tokens": sum(each.tokens.value + each.generated.value for each in (online, offline)),
             "queued_tokens": queued_tokens,
         }
 
@@ -105,5 +104,6 @@ def _job(record: Record, now: float) -> dict[str, object]:
         "inputs": record.inputs,
         "tokens": record.tokens,
         "tokens_done": record.tokens_done,
+        "generated": record.generated,
         "seconds": round(now - record.began, 3),
     }

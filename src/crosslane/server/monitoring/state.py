@@ -9,8 +9,8 @@ from pathlib import Path
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from crosslane.engine.deployment import Deployment
-from crosslane.server.monitoring.devices import Devices
+from crosslane.engine.generation.generator import Generator
+from crosslane.server.monitoring.devices import Deployed, Devices
 from crosslane.server.monitoring.series import encodable
 from crosslane.server.record import Record
 
@@ -23,7 +23,7 @@ _Values = Mapping[tuple[str, ...], float | None]
 class State(Collector):
     def __init__(self, running: Collection[Record]) -> None:
         self.running = running
-        self.models: Mapping[str, Deployment] = {}
+        self.models: Mapping[str, Deployed] = {}
         self.devices = Devices()
         self.started = time.time()
 
@@ -39,6 +39,7 @@ class State(Collector):
     def collect(self) -> Iterator[Metric]:
         yield _gauge("ready", "Whether the models are loaded.", "", {(): bool(self.models)})
         yield from self._queues()
+        yield from self._caches()
         yield from self._lanes()
         yield from self._process()
 
@@ -62,15 +63,27 @@ class State(Collector):
         )
         yield _counter(
             "batches",
-            "Batches that each plan has run.",
+            "Batches, or a generator's steps, that each plan has run.",
             "model priority plan",
             {
-                (name, priority, plan.name.removesuffix(" offline")): plan.batches
+                (name, priority, plan.removesuffix(" offline")): count
                 for name, model in self.models.items()
                 for priority in PRIORITIES
-                for plan in model.at(priority == "offline").every_plan
+                for plan, count in _runs(model, priority == "offline")
             },
         )
+
+    def _caches(self) -> Iterator[Metric]:
+        caches = {
+            (name,): model.loops.sequences.pages
+            for name, model in self.models.items()
+            if isinstance(model, Generator)
+        }
+        if caches:
+            sizes: _Values = {key: pages.count for key, pages in caches.items()}
+            yield _gauge("cache_pages", "The size of a generator's KV cache.", "model", sizes)
+            held: _Values = {key: pages.count - pages.available for key, pages in caches.items()}
+            yield _gauge("cache_pages_held", "Those that sequences are using.", "model", held)
 
     def _lanes(self) -> Iterator[Metric]:
         devices = self.devices.checked()
@@ -102,6 +115,13 @@ class State(Collector):
         with suppress(OSError):
             resident = int(_MEMORY.read_bytes().split()[1]) * os.sysconf("SC_PAGE_SIZE")
             yield GaugeMetricFamily("process_resident_memory_bytes", "Without helpers.", resident)
+
+
+def _runs(model: Deployed, offline: bool) -> list[tuple[str, int]]:
+    if isinstance(model, Generator):
+        pipeline = model.loops.pipelines[offline]
+        return [(pipeline.name, pipeline.steps)]
+    return [(plan.name, plan.batches) for plan in model.at(offline).every_plan]
 
 
 def _gauge(name: str, meaning: str, labels: str, values: _Values) -> Metric:

@@ -92,7 +92,8 @@ function showTable(name, rows) {
   find(`#no-${name}`).hidden = rows.length > 0;
 }
 
-function progress({ stage, priority, tokens, tokens_done }) {
+function progress({ stage, priority, tokens, tokens_done, generated }) {
+  if (stage === "generating") return element("span", "quiet", `${whole(generated)} generated`);
   if (stage !== "running" || !tokens) return element("span", "quiet", stage);
   const bar = Object.assign(element("progress", priority), { max: tokens, value: tokens_done });
   return element("div", "meter", bar, element("span", "quiet", percent(bar.position)));

@@ -15,6 +15,7 @@ _LATENCY = "crosslane_request_duration_seconds"
 _STAGES = "crosslane_stage_duration_seconds"
 _INPUTS = "crosslane_inputs_total"
 _TOKENS = "crosslane_tokens_total"
+_GENERATED = "crosslane_generated_tokens_total"
 _TRUNCATED = "crosslane_truncated_inputs_total"
 
 
@@ -29,7 +30,7 @@ class _Work:
             for stage in ("tokenize", "queue", "compute")
         ]
         self.inputs, self.tokens = Count(_INPUTS, **labels), Count(_TOKENS, **labels)
-        self.truncated = Count(_TRUNCATED, **labels)
+        self.truncated, self.generated = Count(_TRUNCATED, **labels), Count(_GENERATED, **labels)
 
     def add(self, record: Record) -> None:
         if (latency := self.latencies.get(record.lane)) is None:
@@ -57,6 +58,8 @@ class Traffic:
         count.value += 1
         if record.status == 200:  # or quick refusals would flatter an overloaded server
             self.of(record.model, record.offline).add(record)
+        if record.generated:  # a client that leaves a stream has had those
+            self.of(record.model, record.offline).generated.value += record.generated
 
     def of(self, model: str, offline: bool) -> _Work:
         if (work := self._work.get((model, offline))) is None:
@@ -77,6 +80,8 @@ class Traffic:
             *(each.inputs.lines() for each in work),
             heading(_TOKENS, "counter", "Tokens of successful requests."),
             *(each.tokens.lines() for each in work),
+            heading(_GENERATED, "counter", "Tokens generated for requests that have ended."),
+            *(each.generated.lines() for each in work),
             heading(_TRUNCATED, "counter", "Inputs of successful requests that were cut."),
             *(each.truncated.lines() for each in work),
         ]
