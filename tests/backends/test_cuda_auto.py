@@ -5,10 +5,13 @@ import pytest
 
 pytest.importorskip("triton")
 
+import crosslane
 from crosslane import backends
 from crosslane.backends import Device, backends_for, open_backends
+from crosslane.backends.cuda.backend import CudaBackend
 from crosslane.program import Builder, Stored
 from tests.backends import op_table
+from tests.tiny_decoders import save_decoder
 
 GPU = Device("cuda:0", "Test GPU", "Tensor Cores (sm_90)", ("fp16", "bf16", "fp32"))
 ONES = np.ones((192, 192), np.float32)
@@ -61,3 +64,17 @@ def test_a_decoder_gets_bf16_unless_a_precision_is_named():
     assert (backend.precision, opened[0].precision) == ("bf16", "fp16")
     assert chosen(program_with("causal"), "cuda", "fp16") == {"cuda:0": "fp16"}
     assert chosen(program_with("window"), "cuda") == {"cuda:0": "fp16"}
+
+
+@pytest.mark.parametrize("head", ["LlamaForCausalLM", "LlamaForSequenceClassification"])
+def test_loading_a_decoder_heeds_both(head, tmp_path, monkeypatch, caplog):
+    def reached(backend, *_):
+        raise NotImplementedError(backend.precision)
+
+    for first_use in ("compile", "spare_bytes"):
+        monkeypatch.setattr(CudaBackend, first_use, reached)
+    folder = save_decoder(tmp_path, architectures=[head])
+    crosslane.load(folder).close()
+    assert "cuda:0 is left out" in caplog.text
+    with pytest.raises(NotImplementedError, match="bf16"):
+        crosslane.load(folder, "cuda")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from types import EllipsisType
 
 from crosslane.architectures import build_decoder, build_encoder, generates
-from crosslane.backends import open_backends
+from crosslane.backends import backends_for, open_backends
 from crosslane.checkpoints import Checkpoint, open_checkpoint
 from crosslane.engine import arguments
 from crosslane.engine.deployment import Deployment
@@ -145,6 +145,7 @@ class Devices:
         if gpu_layers is not None and isinstance(device, str) and not self._may_skip:
             device += ",cpu"  # for the other layers
         self._backends = open_backends(device, precision, threads, _gpu_memory, _reserve)
+        self._asked = device, precision
 
     def take(
         self, name: str, checkpoint: Checkpoint, plan: str, max_queue: int, keep_all: bool = False
@@ -152,7 +153,8 @@ class Devices:
         self._placement.refuse(name)
         program, signature = build_encoder(checkpoint, self._quantize)
         options = {"may_skip": self._may_skip, "keep_all": keep_all}
-        deployment = deploy(name, program, self._backends, plan, max_queue, **options)
+        backends = backends_for(program, self._backends, *self._asked)
+        deployment = deploy(name, program, backends, plan, max_queue, **options)
         precision = deployment.backends[0].precision
         return deployment, Interface(name, precision, signature, checkpoint.modules)
 
@@ -165,5 +167,6 @@ class Devices:
                 "device, gpu_layers or shares"
             )
         program, dialect = build_decoder(checkpoint, self._quantize), checkpoint.read_dialect()
-        online, offline, pages = place(program, self._backends, self._placement, self._may_skip)
+        backends = backends_for(program, self._backends, *self._asked)
+        online, offline, pages = place(program, backends, self._placement, self._may_skip)
         return Generator(Loops(name, online, offline, pages, max_queue), program, dialect)
