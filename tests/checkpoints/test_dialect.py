@@ -46,7 +46,7 @@ def test_a_template_in_the_settings(tmp_path, stated, expected):
 
 def test_stop_ids_come_from_every_place(tmp_path):
     save_decoder(tmp_path, eos_token_id=7)
-    (tmp_path / "generation_config.json").write_text('{"eos_token_id": [8, -1]}')
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": [8.0, -1]}')
     (tmp_path / "special_tokens_map.json").write_text('{"eos_token": {"content": "<s>"}}')
     dialect = dialect_with(tmp_path)
     assert dialect.stop_ids == {7, 8, dialect.tokenizer.token_to_id(START)}

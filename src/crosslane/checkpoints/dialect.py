@@ -48,16 +48,15 @@ def _special_tokens(settings: Settings) -> dict[str, str]:
 
 
 def _end_ids(settings: Settings) -> set[int]:
-    stated = settings.values.get("eos_token_id")
+    stated = settings.values.get(key := "eos_token_id")
     ids = stated if isinstance(stated, list) else [] if stated is None else [stated]
-    if not all(type(id_) is int for id_ in ids):
-        raise settings.error("eos_token_id must be a token id or a list of them; correct it")
+    ids = [Settings(settings.path, {key: id_}).require(key, int) for id_ in ids]
     return {id_ for id_ in ids if id_ >= 0}  # some say "none" with -1
 
 
 def _chat_template(folder: Folder, settings: Settings) -> str | None:
     if path := folder.find("chat_template.jinja"):
-        return read_text(path).replace("\r\n", "\n")
+        return read_text(path) or None
     stated = settings.values.get("chat_template")
     if isinstance(stated, dict):
         return settings.section("chat_template").get("default", "") or None
