@@ -133,6 +133,8 @@ class Snapshot:
         from huggingface_hub import errors
 
         cause = error.__cause__
+        if isinstance(cause, errors.LocalEntryNotFoundError):
+            cause = cause.__cause__
         if isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404:
             with suppress(CheckpointError):
                 return self._list(self._revision)

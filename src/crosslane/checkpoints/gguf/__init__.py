@@ -26,7 +26,7 @@ class GgufCheckpoint(Checkpoint):
         return self._vocabulary().tokenization(self.config.count("max_position_embeddings"))
 
     def read_dialect(self) -> Dialect:
-        return self._vocabulary().dialect()
+        return self._vocabulary().dialect(embeds=bool(self.modules.pooling))
 
     def _vocabulary(self) -> Vocabulary:
         return Vocabulary(self.file, self.config.count("vocab_size"))

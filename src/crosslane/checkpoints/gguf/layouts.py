@@ -215,7 +215,8 @@ def _decoder(file: File, keys: _Keys) -> Layout:
         raise file.unsupported(f"a {family} reranker", "its safetensors weights")
     in_layer = _DECODER_LAYER | (_HEAD_NORMS if family == "qwen3" else {})
     biased = {stored: in_layer[stored] for stored in _MAY_HAVE_BIAS[family]}
-    names, interleaved = _named(_DECODER, "weight"), {}
+    names = _named(_DECODER, "weight")
+    interleaved: dict[str, int] = {}
     for layer in _layers(keys, "model.layers"):
         names |= _named(in_layer, "weight", layer=layer) | _named(biased, "bias", layer=layer)
         if family == "llama":

@@ -57,13 +57,21 @@ class Vocabulary:
         self._tokenizer = kinds[self._kind]()
         self._add_whole_tokens()
 
-    def dialect(self) -> Dialect:
+    def dialect(self, embeds: bool) -> Dialect:
+        """Only an embedder's text is given an end: a generator would not go on from one."""
         tokenizer, tokens = self._tokenizer, self._tokens
-        if before := self._added("bos", self._starts):
-            start = {"id": "start", "ids": before, "tokens": [tokens[before[0]]]}
-            tokenizer.post_processor = processors.TemplateProcessing(
-                "start $A", "start $A start $B", [start]
-            )
+        around = {
+            "before": self._added("bos", self._starts),
+            "after": self._added("eos", False) if embeds else [],
+        }
+        tokenizer.post_processor = processors.TemplateProcessing(
+            "before $A after",
+            "before $A after before $B after",
+            [
+                {"id": at, "ids": ids, "tokens": [tokens[i] for i in ids]}
+                for at, ids in around.items()
+            ],
+        )
         ids = {role: self._id(role) for role in ("bos", "eos", "unk", "sep", "pad", "mask")}
         special = {f"{role}_token": tokens[id_] for role, id_ in ids.items() if id_ is not None}
         ends = [id_ for id_ in self._of_type(TokenType.CONTROL) if tokens[id_] in _ENDS]

@@ -3,7 +3,6 @@
 import logging
 import zlib
 from functools import partial
-from typing import Any
 
 import gguf
 import numpy as np
@@ -94,7 +93,7 @@ def _floats(tensor: Tensor, blocks: NDArray[np.uint8]) -> Floats:
     return np.asarray(gguf.dequantize(blocks, tensor.type), np.float32)
 
 
-def _order(start: int, stop: int, head: int) -> NDArray[Any]:
+def _order(start: int, stop: int, head: int) -> NDArray[np.intp]:
     """Where the file has each of these rows.
 
     Transformers rotates row i of a head with row i + head / 2. llama.cpp's converter moves those
@@ -102,4 +101,4 @@ def _order(start: int, stop: int, head: int) -> NDArray[Any]:
     """
     rows = np.arange(start, stop)
     half, pair = np.divmod(rows % head, head // 2)
-    return rows // head * head + 2 * pair + half
+    return np.asarray(rows // head * head + 2 * pair + half)
