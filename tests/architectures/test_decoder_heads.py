@@ -58,11 +58,13 @@ def packer(reranker):
 
 def test_last_token_embedder_keeps_its_end_token(embedder, target):
     assert not generates(open_checkpoint(embedder, None))
+    # One token's row has no mean to even out its rounding. PyTorch's own bf16 gives 0.99973.
+    least = 0.9997 if target.precision == "bf16" else target.least_cosine
     with target.load(embedder) as model:
         assert model.max_length == CONTEXT
         for prompt in (None, "query"):
             expected = expected_vectors(embedder, TEXTS, prompt_name=prompt)
-            assert cosines(model.embed(TEXTS, prompt=prompt), expected).min() >= target.least_cosine
+            assert cosines(model.embed(TEXTS, prompt=prompt), expected).min() >= least
 
 
 @pytest.mark.parametrize(
