@@ -7,7 +7,9 @@ import pytest
 
 import crosslane
 from crosslane.engine import calibration
+from tests.engine.decoding import load_endless
 from tests.engine.watching import PATIENCE, QUICK, stations, until, until_idle
+from tests.tiny_decoders import save_decoder
 
 
 @pytest.fixture(scope="session")
@@ -32,6 +34,20 @@ def deploy(tiny, brief_calibration):
             return models.enter_context(crosslane.load(folder, device, precision, 1, **options))
 
         yield deploy
+
+
+@pytest.fixture(scope="session")
+def decoder_folder(tmp_path_factory):
+    return save_decoder(tmp_path_factory.mktemp("decoder"))
+
+
+@pytest.fixture
+def decoder(decoder_folder):
+    """Loads the tiny decoder, and closes it after the test."""
+    with ExitStack() as models:
+        yield lambda *args, **options: models.enter_context(
+            load_endless(decoder_folder, *args, **options)
+        )
 
 
 @pytest.fixture

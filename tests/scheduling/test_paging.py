@@ -115,6 +115,7 @@ class Machine(RuleBasedStateMachine):
             start, end = stretch.start, stretch.start + len(stretch.ids)
             assert (sequence in self.live, sequence.offline) == (True, offline)
             assert start < end
+            assert stretch.picked <= end - start
             assert stretch.ids == sequence.ids[start:end]
             self.check_earlier(sequence, stretch)
             self.cache.update(dict.fromkeys(slots(stretch, start, end), sequence))  # half written

@@ -109,3 +109,14 @@ def test_nobody_is_evicted_for_a_query_that_must_wait_anyway():
     step(sequences, OFFLINE)
     first, _ = add(sequences, 2, 300), add(sequences, 3, 300)
     assert (step(sequences), sequences.evictions) == ({first: (0, 300)}, 0)
+
+
+def test_offline_work_is_woken_when_a_query_gives_up_waiting_for_pages():
+    sequences = policy(pages=16, tokens=512)
+    add(sequences, 1, 200)
+    query, bulk = add(sequences, 2, 400), add(sequences, 3, 10, OFFLINE)
+    step(sequences)
+    assert (step(sequences, OFFLINE), sequences.stirred) == ({}, False)
+    sequences.drop(query)
+    step(sequences)
+    assert (sequences.stirred, step(sequences, OFFLINE)) == (True, {bulk: (0, 10)})

@@ -4,10 +4,10 @@ Only the two loops touch the policy and its lock. A caller leaves a note in a qu
 from a finalizer and under Ctrl-C.
 """
 
+import atexit
 import os
 import time
 from collections.abc import Callable
-from functools import partial
 from queue import SimpleQueue
 from threading import Lock, Thread
 from weakref import WeakSet
@@ -20,7 +20,8 @@ from crosslane.errors import CrosslaneError, DeadlineError, DeviceError, Overloa
 from crosslane.program import Floats, Step, Stretch
 from crosslane.scheduling.sequences import Sequences
 
-CLOSED = "the model is closed; load it again"
+_CLOSED = "the model is closed; load it again"
+_EXIT_PATIENCE = 5.0  # seconds
 
 
 class _Loop:
@@ -31,6 +32,7 @@ class _Loop:
         self.jobs: set[Job] = set()  # whose callers are still there
         self.queued: dict[Job, int] = {}  # the tokens of those that have had no step yet
         self.staffed = Lock()  # which its thread holds
+        self.sampling = Lock()
 
 
 class Loops:
@@ -94,7 +96,7 @@ class Loops:
             f"{self.name} did not answer within the timeout; allow more time, or ask it for less"
         )
 
-    def stop(self, why: str = CLOSED) -> None:
+    def stop(self, why: str = _CLOSED) -> None:
         """Fail every job, and let the threads end. A finalizer may call this."""
         self._stopped = self._stopped or why
         for loop in self._loops:
@@ -109,6 +111,17 @@ class Loops:
                 job.on_settled = None
                 job.fail(CrosslaneError("this generation began before a fork; start it again"))
         self._begin()
+
+    def at_exit(self) -> None:
+        """Python ends a daemon thread by unwinding it, which crashes in the grammar's library.
+
+        The callers that are left are daemon threads too, so they are not woken to be told.
+        """
+        if any(loop.jobs for loop in self._loops):
+            self._stopped = self._stopped or "the interpreter is exiting"
+        for loop in self._loops:
+            if loop.sampling.acquire(timeout=_EXIT_PATIENCE):
+                loop.sampling.release()
 
     def _serve(self, loop: _Loop) -> None:
         if not loop.staffed.acquire(blocking=False):  # two callers each started a thread
@@ -131,10 +144,7 @@ class Loops:
         gate = next((each.gate for each in loop.pipeline.backends if each.device == "cpu"), None)
         courtesy.begin(loop)
         try:
-            if gate is None:
-                self._work(loop, partners, None)
-            else:
-                gate.watching(partial(self._work, loop, partners, gate.pass_))
+            self._work(loop, partners, None if gate is None else gate.pass_)
         finally:
             courtesy.end(loop)
 
@@ -157,7 +167,9 @@ class Loops:
                 self._fail(loop, step, error)
             else:
                 failed, self.problems[loop.offline] = False, None
-                self._deliver(step, logits, pause)
+                with loop.sampling:
+                    if self._stopped is None:
+                        self._deliver(step, logits, pause)
 
     def _read(self, loop: _Loop, job: Job | None) -> None:
         if job is None:
@@ -222,4 +234,10 @@ def _after_fork() -> None:
         loops.after_fork()
 
 
+def _at_exit() -> None:
+    for loops in list(_everyone):
+        loops.at_exit()
+
+
+atexit.register(_at_exit)
 os.register_at_fork(after_in_child=_after_fork)
