@@ -1,4 +1,4 @@
-"""Compile an encoder's kernels for sm_90 with no GPU, and print which of them use wgmma."""
+"""Compile the kernels for sm_90 with no GPU, and print which of them use wgmma."""
 
 from types import SimpleNamespace
 
@@ -11,13 +11,17 @@ from crosslane.backends.cuda.layout import Layout
 from crosslane.backends.cuda.link import Port
 from crosslane.backends.cuda.lowering import Lowered, Span
 from crosslane.backends.cuda.memory import Budget
+from crosslane.backends.cuda.paging import StepBucket
 from crosslane.backends.cuda.staging import Bucket, bucket_size
-from tests.backends.op_table import CASES
+from tests.backends import op_table, paged_table
 
 
 def on_host(program, precision, max_tokens):
     """A Program's weights and one port, in a block of host memory of just the size they ask for."""
-    layout, span = Layout(program, precision, Bucket(bucket_size(max_tokens))), Span.of(program)
+    bucket = (
+        StepBucket.of(program, max_tokens) if program.paged else Bucket(bucket_size(max_tokens))
+    )
+    layout, span = Layout(program, precision, bucket, pages=1), Span.of(program)
     size = layout.total_bytes + Port.device_bytes(span, layout.largest)
     block = Budget(torch.device("cpu"), None).block(size)
     return Lowered(program, layout, block), Port(span, layout.largest, block)
@@ -26,6 +30,8 @@ def on_host(program, precision, max_tokens):
 def compile_only(kernel, grid):
     def compile_(*args, **options):
         compiled = kernel.warmup(*args, grid=grid, **options)
+        if compiled.name in ("_attend", "_matmul"):  # no tuning would pass over these
+            assert compiled.metadata.shared <= 99 * 1024, f"{compiled.name} fits only large GPUs"
         print(compiled.name, "wgmma" if "wgmma" in compiled.asm["ptx"] else "")
 
     return compile_
@@ -51,11 +57,20 @@ def pretend_to_have_hopper():
 
 if __name__ == "__main__":
     pretend_to_have_hopper()
-    wanted = {"encoder-64": [16, 512, 2048], "attention-2x64-biased": [512], "head": [16]}
-    for case in CASES:
-        for tokens in wanted.get(case.name, []):
-            program, bucket = case.program(), Bucket(tokens)
-            lowered, port = on_host(program, "fp16", tokens)
+    encoders = {"encoder-64": [16, 512, 2048], "attention-2x64-biased": [512], "head": [16]}
+    decoders = {
+        "paged-decoder-q4_k": [1],
+        "paged-window-14x128": [256],
+        "attention-causal-window": [512],
+        "linear-mixed": [1024],
+        "linear-q8_0": [16],
+        "linear-gated-residual": [64],
+    }
+    for case in [*op_table.CASES, *paged_table.CASES]:
+        for tokens in (encoders | decoders).get(case.name, []):
+            program = case.program()
+            lowered, port = on_host(program, "bf16" if case.name in decoders else "fp16", tokens)
+            bucket = lowered.largest
             ends = port.ends(bucket, mapped=True)
             for compile_ in lowered.launches(Span.of(program), bucket, *ends, compile_candidates):
                 compile_()

@@ -73,7 +73,7 @@ def test_loading_a_decoder_heeds_both(head, tmp_path, monkeypatch, caplog):
 
     for first_use in ("compile", "spare_bytes"):
         monkeypatch.setattr(CudaBackend, first_use, reached)
-    folder = save_decoder(tmp_path, architectures=[head])
+    folder = save_decoder(tmp_path, architectures=[head], id2label={"0": "a"})
     crosslane.load(folder).close()
     assert "cuda:0 is left out" in caplog.text
     with pytest.raises(NotImplementedError, match="bf16"):

@@ -17,16 +17,39 @@ from crosslane.backends.cuda.layout import Layout
 from crosslane.backends.cuda.paging import StepBucket
 from crosslane.backends.reference import ReferenceBackend
 from crosslane.errors import DeviceError
-from crosslane.program import Batch, Builder, Format, Step, Stored, Stretch, splits
+from crosslane.program import Activation, Batch, Builder, Format, Step, Stored, Stretch, splits
 from crosslane.program.cuts import cut
-from tests.backends.op_table import TOLERANCE, normal
+from tests.backends.op_table import QUANTIZED, TOLERANCE, VOCABULARY, normal, rope, stored
 from tests.backends.pretend_gpu import pretend
-from tests.backends.small_decoder import QUANTIZED, VOCABULARY, decoder, matrix
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 PAGES = 9
+
+
+def decoder(format_=Format.F32, layers=1, heads=2, kv_heads=1, behind=None):
+    """Much smaller than the table's, since the interpreter is slow."""
+    width, head = 64, 32
+    rng, b = np.random.default_rng(0), Builder(512, paged=True)
+
+    def linear(x, *rows, activation=Activation.NONE, **others):
+        weight = Stored.stacked(*(stored(rng, count, x.width, format_) for count in rows))
+        return b.linear(x, weight, normal(rng, len(weight), scale=0.1), activation, **others)
+
+    def norm(x):
+        return b.rms_norm(x, 1 + normal(rng, width, scale=0.2), 1e-5)
+
+    x = b.lookup(words := stored(rng, VOCABULARY, width, format_))
+    for _ in range(layers):
+        qkv = linear(norm(x), heads * head, kv_heads * head, kv_heads * head)
+        qkv = rope(b, rng, qkv, heads, kv_heads, normed=True)
+        mixed = b.attention(qkv, heads, head**-0.5, kv_heads=kv_heads, behind=behind, ahead=0)
+        y = norm(x := linear(mixed, width, residual=x))
+        gated = linear(y, width, gate=linear(y, width, activation=Activation.SILU))
+        x = linear(gated, width, residual=x)
+    b.linear(norm(b.pick(x)), words)
+    return b.build()
 
 
 def ids(count):
@@ -64,7 +87,7 @@ def assert_close(got, want, precision):
 @pytest.mark.parametrize("format_", QUANTIZED, ids=lambda format_: format_.name)
 def test_dequantizing_equals_the_gguf_package(gpu, format_, monkeypatch):
     monkeypatch.setattr(matrices, "_PIECE", 3 * 768)  # so that it goes up in several pieces
-    words, builder = matrix(np.random.default_rng(0), 8, 768, format_), Builder(16)
+    words, builder = stored(np.random.default_rng(0), 8, 768, format_), Builder(16)
     builder.lookup(words)
     got = gpu("fp32").compile(builder.build(), 16).run(Batch.of([range(8)]))
     np.testing.assert_array_equal(got, words.floats())
@@ -73,9 +96,9 @@ def test_dequantizing_equals_the_gguf_package(gpu, format_, monkeypatch):
 @pytest.mark.parametrize("tokens", [2, 5], ids=["matvec", "matmul"])
 def test_one_matrix_mixes_every_format(gpu, tokens):
     rng, builder = np.random.default_rng(1), Builder(16, paged=True)
-    slabs = [matrix(rng, 32, 256, format_) for format_ in (*Format, Format.Q6_K)]
-    weight = Stored.stacked(*slabs, matrix(rng, 5, 256, Format.Q4_0))
-    x = builder.lookup(matrix(rng, VOCABULARY, 256))
+    slabs = [stored(rng, 32, 256, format_) for format_ in (*Format, Format.Q6_K)]
+    weight = Stored.stacked(*slabs, stored(rng, 5, 256, Format.Q4_0))
+    x = builder.lookup(stored(rng, VOCABULARY, 256))
     builder.linear(x, weight, normal(rng, len(weight)))
     program, step = builder.build(), Step.through([Stretch(ids(tokens), 0, [0], 0)])
     want = ReferenceBackend().compile_paged(program, 1).run(step)
@@ -106,7 +129,7 @@ def test_online_and_offline_steps_share_one_cache(gpu, precision, options):
 
 def test_a_large_step_walks_its_keys_in_one_program(gpu):
     rng, builder = np.random.default_rng(2), Builder(256, paged=True)
-    builder.attention(builder.lookup(matrix(rng, VOCABULARY, 128)), 2, 0.1, kv_heads=1, ahead=0)
+    builder.attention(builder.lookup(stored(rng, VOCABULARY, 128)), 2, 0.1, kv_heads=1, ahead=0)
     program = builder.build()
     step = Step.through([Stretch(ids(130), 0, [3, 1, 0, 5, 2], 0), Stretch(ids(1), 0, [4], 0)])
     want = ReferenceBackend().compile_paged(program, PAGES).run(step)
@@ -146,6 +169,15 @@ def test_the_parts_of_a_split_add_up(gpu):
         assert_close(rows, reference.run(Step.through(step)), "fp32")
 
 
+def test_the_parts_of_a_split_are_weighed_with_a_lane_each(gpu):
+    gc.collect()
+    program, backend = decoder(kv_heads=2), gpu("fp16", memory=2**25)
+    parts = [stage[0][1] for stage in splits.by_rows(program, [1, 1])]
+    together = replace(program, ops=tuple(op for part in parts for op in part.ops))
+    taken = [2**25 - backend.spare_bytes(each) for each in (together, *parts)]
+    assert taken[0] == sum(taken[1:])
+
+
 def test_the_residual_stream_may_pass_the_range_of_fp16(gpu):
     program, step = decoder(), Step.through([Stretch(ids(3), 0, [0], 3)])
     program.ops[5].bias[7] = 1e5
@@ -154,7 +186,7 @@ def test_the_residual_stream_may_pass_the_range_of_fp16(gpu):
 
 
 def test_a_tied_table_is_read_once_and_stays_quantized(gpu):
-    words, read = matrix(np.random.default_rng(4), 4096, 256, Format.Q4_0).slabs[0], []
+    words, read = stored(np.random.default_rng(4), 4096, 256, Format.Q4_0).slabs[0], []
     counted = replace(words, read=lambda *span: read.append(span) or words.read(*span))
     builder = Builder(32, paged=True)
     builder.linear(builder.pick(builder.lookup(Stored((counted,)))), Stored((counted,)))

@@ -11,9 +11,10 @@ from crosslane.backends import open_backends
 from crosslane.backends.cuda import discovery
 from crosslane.backends.cuda.choices import Choices
 from crosslane.backends.cuda.driver import Card
+from crosslane.backends.cuda.paging import StepBucket, StepStager, step_size, step_sizes
 from crosslane.backends.cuda.staging import Bucket, bucket_size, stager
 from crosslane.errors import DeviceError
-from crosslane.program import Batch
+from crosslane.program import PAGE_TOKENS, Batch, Step, Stretch
 
 
 @pytest.mark.parametrize(
@@ -68,6 +69,36 @@ def test_attention_tiles_cover_every_token_once(lengths):
     ]
     spans = zip(batch.offsets, batch.offsets[1:], strict=False)
     assert covered == [(token, begin, end) for begin, end in spans for token in range(begin, end)]
+
+
+@settings(derandomize=True, deadline=None)
+@given(
+    st.lists(st.tuples(st.integers(1, 70) | st.just(1), st.integers(0, 90)), min_size=1, max_size=9)
+    | st.just([(1, 159)] * 128),
+    st.integers(1, 40),
+)
+def test_a_staged_step_leads_each_token_to_its_own_pages(stretches, group):
+    tables = np.arange(6 * len(stretches))[::-1].reshape(-1, 6).tolist()
+    owned = list(zip(stretches, tables, strict=True))
+    step = Step.through([Stretch([1] * n, start, pages, 1) for (n, start), pages in owned])
+    bucket = StepBucket(step_size(step.token_count), 5, group)
+    assert bucket.tokens in step_sizes(step.token_count)
+    buffer = np.full(bucket.size, -1, np.int32)
+    buffer[StepStager(bucket, buffer).stage(step) :] = -1  # the rest is not sent
+    fields = bucket.fields(buffer)
+    found = [
+        (first + row, fields.pages[table + (position + row) // PAGE_TOKENS], position + row)
+        for first, rows, position, table in fields.tiles.reshape(-1, 4)[: fields.counts[2]]
+        for row in range(rows)
+    ]
+    places = [
+        (pages[position // PAGE_TOKENS], position)
+        for (count, start), pages in owned
+        for position in range(start, start + count)
+    ]
+    assert found == [(token, *place) for token, place in enumerate(places)]
+    slots = [page * PAGE_TOKENS + position % PAGE_TOKENS for page, position in places]
+    assert fields.slots[: step.token_count].tolist() == slots
 
 
 def test_choices_last_and_merge_across_processes(monkeypatch, tmp_path):

@@ -13,14 +13,17 @@ pytest.importorskip("triton")
 import torch
 
 from crosslane.backends.base import Lane
+from crosslane.backends.cuda.kernels import matmul
 from crosslane.backends.cuda.kernels.linear import Cublas, Operands, Tiles, candidates
+from crosslane.backends.cuda.kernels.matrix import Matrix
 from crosslane.backends.cuda.lowering import Slicing, Span, flops_per_token
 from crosslane.backends.cuda.staging import Bucket, bucket_size
 from crosslane.backends.cuda.tuning import is_right
-from crosslane.program import Activation
+from crosslane.program import Activation, Format
 from crosslane.program.cuts import cut, front_cut, tail_cut
-from tests.backends import op_table
+from tests.backends import op_table, paged_table
 from tests.backends.compile_for_hopper import on_host
+from tests.backends.pretend_gpu import pretend
 
 pytestmark = pytest.mark.skipif(
     os.environ.get("TRITON_INTERPRET") != "1", reason="there is a GPU, which runs these for real"
@@ -63,8 +66,18 @@ class InterpretedBackend:
 @pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")  # dead rows
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize("case", op_table.CASES, ids=lambda case: case.name)
-def test_op_matches_the_reference(case, precision):
-    op_table.check(case, InterpretedBackend(precision), [(70, 1, 33), (3, 9)])
+def test_op_matches_the_reference(case, precision, monkeypatch):
+    # The interpreter's time goes by the number of programs.
+    monkeypatch.setattr(matmul, "_tiles", lambda *_: (128, 128, 256, 4, 1))
+    is_slow = case.name.startswith(("decoder", "rope", "rms", "lookup"))
+    shapes = [(3, 9)] if is_slow else [(70, 1, 33), (3, 9)]
+    op_table.check(case, InterpretedBackend(precision), shapes)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("case", paged_table.CASES[1:3], ids=lambda case: case.name)
+def test_paged_attention_matches_the_reference(case, monkeypatch):
+    paged_table.check(case, pretend(monkeypatch, "fp16"), [(66, 2), (1, 0)])
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
@@ -91,6 +104,16 @@ def test_every_linear_candidate_is_right(rows):
         assert is_right(candidate.bind(o), o), candidate
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("rows", [1, 32, 128, 256, 640])
+def test_every_tiling_of_a_matrix_is_right(rows):
+    o = operands(rows)
+    weight, live = Matrix(Format.F32, 72, o.weight), torch.tensor([rows], dtype=torch.int32)
+    epilogue = matmul.Epilogue(o.bias.float(), o.activation, None, None)
+    (launch,) = matmul.matmul(o.out, o.x, [weight], epilogue, live, torch.float16)
+    assert is_right(launch, o)
+
+
 def test_a_wrong_or_partial_candidate_is_rejected():
     o = operands(256)
     right = Cublas().bind(o)
@@ -105,7 +128,7 @@ def test_every_kernel_compiles_for_hopper():
     done = subprocess.run(command, env=environment, cwd=root, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     on_tensor_cores = {line.split()[0] for line in done.stdout.splitlines() if "wgmma" in line}
-    assert on_tensor_cores == {"_attention", "_plain", "_tma"}
+    assert on_tensor_cores == {"_attend", "_attention", "_matmul", "_plain", "_tma"}
 
 
 @pytest.mark.parametrize("tokens", [16, 256, 4096])

@@ -9,7 +9,7 @@ import pytest
 
 from crosslane.backends import open_backends
 from crosslane.program import Activation, Linear
-from tests.backends import op_table
+from tests.backends import op_table, paged_table
 from tests.backends.op_table import CASES, SHAPES
 
 pytestmark = pytest.mark.gpu
@@ -22,6 +22,30 @@ BULK = (160, 131, 7, 64) * 7
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_op_matches_the_reference(case, precision):
     op_table.check(case, open_backends("cuda", precision)[0], [BULK, *SHAPES, (1,) * 600])
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16", "fp32"])
+@pytest.mark.parametrize("case", paged_table.CASES, ids=lambda case: case.name)
+def test_paged_op_matches_the_reference(case, precision):
+    (backend,) = open_backends("cuda", precision)
+    paged_table.check(case, backend)
+    paged_table.check(case, backend, [(150, 140, 130, 120), (1, 0, 0, 0), (1, 1, 0, 0), (2,) * 4])
+
+
+def test_a_warm_paged_lane_takes_no_more_memory():
+    import torch
+
+    (backend,), program = open_backends("cuda", "bf16"), paged_table.CASES[-1].program()
+    lanes = [backend.compile_paged(program, paged_table.PAGES)]
+    lanes.append(backend.compile_offline(program, lanes[0]))
+    for lane in lanes:
+        lane.warm()
+    before = torch.cuda.memory_stats()["allocation.all.allocated"]
+    for step, _ in paged_table.steps(paged_table.SCRIPT):
+        np.testing.assert_array_equal(*(lane.run(step) for lane in lanes))
+    assert torch.cuda.memory_stats()["allocation.all.allocated"] == before
+    for lane in reversed(lanes):
+        lane.close()
 
 
 @pytest.mark.parametrize("rows", [16, 512, 2560])

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import pairwise
 from statistics import median
 from subprocess import CalledProcessError
 
@@ -29,7 +30,7 @@ from crosslane.backends.cuda.suspension import suspension_of
 from crosslane.backends.cuda.tuning import choices, choose, setting
 from crosslane.errors import DeviceError
 from crosslane.preemption._gate import Gate
-from crosslane.program import Batch, Floats, Program, Rows, Step
+from crosslane.program import Batch, Floats, Input, Program, Rows, Step
 
 _MAX_TOKENS = 32768
 _STEP_TOKENS = 1024
@@ -86,13 +87,18 @@ class CudaBackend(Backend):
         return page_bytes(program, self.precision)
 
     def spare_bytes(self, program: Program) -> float:
-        """It leaves room for an offline lane too."""
-        layout, port = self._paged_layout(program, _STEP_TOKENS, 0)
+        """It leaves room for offline lanes too. Each Input starts a part, with its own lanes."""
+        starts = (at for at, op in enumerate(program.ops) if at and isinstance(op, Input))
+        needed = 0
+        for start, stop in pairwise([0, *starts, len(program.ops)]):
+            part = replace(program, ops=program.ops[start:stop])
+            layout, port = self._paged_layout(part, _STEP_TOKENS, 0)
+            needed += layout.total_bytes + layout.working_bytes + 2 * port
         room = budget_of(self._device, self._memory).room()
         if room is None:
             with self._loading():
                 room = torch.cuda.mem_get_info(self._device)[0] - _HEADROOM
-        return room - layout.total_bytes - layout.working_bytes - 2 * port
+        return room - needed
 
     def compile_offline(self, program: Program, whole: Lane) -> Lane:
         """Unless it is paged, its batches are small enough for the longest op to fit in a slice."""

@@ -34,11 +34,13 @@ def attention(
     head_width = width // heads
     grid = (heads, triton.cdiv(3 * rows, 2 * tile_rows))  # ragged ends add about half again
     bias_width = 0 if distance_bias is None else distance_bias.shape[1]
+    # A decoder's heads are wide, and in fp32 more keys would not fit in 99 KB of shared memory.
+    keys = 16 if reach[1] == 0 and qkv.element_size() == 4 else 32
     return bind(
         _attention, grid, out, qkv, distance_bias, tiles, counts, tiles.stride(0), bias_width,
         scale, WIDTH=width, HEAD=head_width, BLOCK=triton.next_power_of_2(head_width),
         KV_WIDTH=(qkv.shape[1] - width) // 2, BEHIND=reach[0], AHEAD=reach[1],
-        QUERIES=tile_rows, KEYS=32, num_warps=4, num_stages=3,
+        QUERIES=tile_rows, KEYS=keys, num_warps=4, num_stages=3,
     )  # fmt: skip
 
 

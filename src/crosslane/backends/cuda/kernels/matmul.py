@@ -71,8 +71,8 @@ _Tiles = tuple[int, int, int, int, int]  # rows, columns, depth, warps and stage
 
 
 def _vector_tiles(matrix: Matrix) -> _Tiles:
-    depth = min(triton.next_power_of_2(matrix.width), 1024)
-    return 1, min(4096 // depth, 64), depth, 4, 1
+    depth = min(triton.next_power_of_2(matrix.width), 2048)
+    return 1, min(max(4096 // depth, 4), 64), depth, 8 if depth == 2048 else 4, 1
 
 
 def _tiles(x: Tensor, matrix: Matrix, dtype: torch.dtype) -> _Tiles:

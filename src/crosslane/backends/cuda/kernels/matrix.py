@@ -41,12 +41,12 @@ def read_tile(
         column = start + tl.arange(0, DEPTH)[None, :]
         tile = tl.load(low + row * WIDTH + column, wanted & (column < WIDTH), 0.0)
     else:
-        word = tl.multiple_of(start // 8, DEPTH // 8) + tl.arange(0, DEPTH // 8)[None, :]
+        word = tl.max_contiguous(start // 8 + tl.arange(0, DEPTH // 8), 1)[None, :]
         inside = wanted & (word < WIDTH // 8)
-        lows = tl.load(low + row * (WIDTH // 8) + word, inside, 0)
+        lows = _load(low + row * (WIDTH // 8) + word, inside)
         highs = lows
         if high is not None:
-            highs = tl.load(high + row * (WIDTH // 8) + word, inside, 0).to(tl.int32)
+            highs = _load(high + row * (WIDTH // 8) + word, inside).to(tl.int32)
         scale, offset = _scaling(scales, subscales, row, word, inside, FORMAT, WIDTH)
         even = _every_other(lows, highs, scale, offset, 0, FORMAT)
         tile = tl.interleave(even, _every_other(lows, highs, scale, offset, 1, FORMAT))
@@ -54,18 +54,29 @@ def read_tile(
 
 
 @triton.jit
+def _load(pointers, inside):
+    """One word for each thread, with neighbours side by side, whichever plane it is.
+
+    Left to itself, Triton lays each plane out in its own way, and then has to move the weights
+    between threads. A word's eight weights line up with one 16-byte load of the other operand.
+    """
+    flat = tl.load(tl.reshape(pointers, [pointers.numel]), tl.reshape(inside, [inside.numel]), 0)
+    return tl.reshape(flat, pointers.shape)
+
+
+@triton.jit
 def _scaling(scales, subscales, row, word, inside, FORMAT: tl.constexpr, WIDTH: tl.constexpr):
     """The scale and the offset of each word."""
     if subscales is None:
-        scale = tl.load(scales + row * (WIDTH // 32) + word // 4, inside, 0.0).to(tl.float32)
+        scale = _load(scales + row * (WIDTH // 32) + word // 4, inside).to(tl.float32)
         offset = scale * (128.0 if FORMAT == "Q8_0" else 16.0 if FORMAT == "Q5_0" else 8.0)
     elif FORMAT == "Q6_K":
-        scale = tl.load(scales + row * (WIDTH // 256) + word // 32, inside, 0.0).to(tl.float32)
-        scale *= tl.load(subscales + row * (WIDTH // 16) + word // 2, inside, 0).to(tl.float32)
+        scale = _load(scales + row * (WIDTH // 256) + word // 32, inside).to(tl.float32)
+        scale *= _load(subscales + row * (WIDTH // 16) + word // 2, inside).to(tl.float32)
         offset = scale * 32.0
     else:
-        halves = tl.load(scales + row * (WIDTH // 256) + word // 32, inside, 0)
-        small = tl.load(subscales + row * (WIDTH // 32) + word // 4, inside, 0).to(tl.int32)
+        halves = _load(scales + row * (WIDTH // 256) + word // 32, inside)
+        small = _load(subscales + row * (WIDTH // 32) + word // 4, inside).to(tl.int32)
         scale = _low_half(halves) * (small & 255).to(tl.float32)
         offset = _low_half(halves >> 16) * (small >> 8).to(tl.float32)
     return scale, offset

@@ -53,7 +53,9 @@ def paged_attention(
     shape = {"HEADS": heads, "HEAD": head, "BLOCK": triton.next_power_of_2(head)}
     splits = max(1, min(_MAX_SPLITS, _SHARES // triton.next_power_of_2(rows)))
     shares, sums = (scratch, scratch[_SHARES * width :]) if splits > 1 else (out, None)
-    is_wide = layer.cache.dtype == torch.float32 or head > 128
+    queries = max(16, triton.next_power_of_2(bucket.tile_rows * heads // kv_heads))
+    # Without Tensor Cores, or with very wide heads, larger tiles would spill from the registers.
+    keys, warps = (16, 8) if layer.cache.dtype == torch.float32 or head > 128 else (64, 4)
     remember = bind(
         _remember, (rows,), out, qkv, layer.cache, fields.slots, counts, KV_HEADS=kv_heads,
         PAIRS=triton.next_power_of_2(2 * kv_heads), **shape,
@@ -61,8 +63,7 @@ def paged_attention(
     attend = bind(
         _attend, (kv_heads, min(bucket.tiles, 128), splits), shares, sums, qkv, layer.cache,
         fields.pages, tiles, counts, layer.scale * _LOG2_E, KV_HEADS=kv_heads, BEHIND=layer.behind,
-        QUERIES=max(16, triton.next_power_of_2(bucket.tile_rows * heads // kv_heads)),
-        KEYS=32 if is_wide else 64, SPLITS=splits, num_warps=4, num_stages=2, **shape,
+        QUERIES=queries, KEYS=keys, SPLITS=splits, num_warps=warps, num_stages=2, **shape,
     )  # fmt: skip
     if splits == 1:
         return [remember, attend]
