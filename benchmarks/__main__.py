@@ -5,6 +5,7 @@ import sys
 
 from benchmarks import BenchmarkError, avx2, commands, machine, suites
 from benchmarks.contestants import Contestant
+from benchmarks.generation.series import Series as GenerationSeries
 from benchmarks.models import find_checkpoints
 from benchmarks.options import Options, parse
 from benchmarks.pipeline.series import Series
@@ -56,7 +57,7 @@ class Benchmark:
                 self._scaling()
             elif suite in suites.STARTUP_SUITES:
                 self._startup(suite)
-        for kind in (Series, PreemptionSeries, ServingSeries, RaySeries):
+        for kind in (Series, PreemptionSeries, ServingSeries, RaySeries, GenerationSeries):
             series = kind(self._options, self._launcher, self._report, self._has_gpu)
             series.run(chosen, self._checkpoints)
         figures = self._report.figures.values()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks.contestants import Contestant
 from benchmarks.models import RERANKER_SHAPES, SHAPES
-from benchmarks.suites import DEFAULT_SUITES, GROUPS, GUESTS, MECHANISMS, SUITES
+from benchmarks.suites import DECODERS, DEFAULT_SUITES, GROUPS, GUESTS, MECHANISMS, SUITES
 
 
 class Options(argparse.Namespace):
@@ -29,6 +29,13 @@ class Options(argparse.Namespace):
     rerankers: list[str]
     candidates: int
     questions: int
+    decoders: list[str]
+    decoder_device: str
+    tokens: int
+    sequences: int
+    threads: int | None
+    kernels: str | None
+    llama_libs: Path | None
     json: Path | None
     minilm: Path | None
     tokenizer: Path | None
@@ -89,6 +96,18 @@ def parse(arguments: list[str] | None = None) -> Options:
         help="for a prefilter; at most, in quality (1000)",
     )
     add("--questions", type=_count, default=32, help="that prefilter-quality asks (32)")
+    add(
+        "--decoders",
+        type=_names,
+        default=list(DECODERS[:2]),
+        help=f"GGUF files, or any of {','.join(DECODERS)} (the first two)",
+    )
+    add("--decoder-device", default="cpu", metavar="DEVICE", help="where they generate (cpu)")
+    add("--tokens", type=_count, default=128, help="to decode; a prefill has 4 times as many (128)")
+    add("--sequences", type=_count, default=64, help="that generate at once (64)")
+    add("--threads", type=_count, help="of each side in the generation suites (crosslane's choice)")
+    add("--kernels", metavar="NAME", help="crosslane's instruction set in them, such as avx2")
+    add("--llama-libs", type=_path, metavar="DIR", help="another build of llama.cpp's libraries")
     add("--json", type=Path, metavar="FILE", help="save the figures here as they come")
     add("--minilm", type=_path, metavar="DIR", help="a copy of all-MiniLM-L6-v2; no download")
     add("--tokenizer", type=_path, metavar="DIR", help="holds its tokenizer.json; no download")
@@ -110,6 +129,7 @@ def parse(arguments: list[str] | None = None) -> Options:
         ("reranker", options.rerankers, RERANKER_SHAPES),
         ("mechanism", options.mechanisms, MECHANISMS),
         ("guest", options.guests, GUESTS),
+        ("decoder", [name for name in options.decoders if not Path(name).is_file()], DECODERS),
     ):
         if unknown := {*given} - {*known}:
             parser.error(f"there is no {kind} {min(unknown)}; use {', '.join(known)}")

@@ -82,6 +82,8 @@ def show_cost(cost: float, unit: Unit) -> str:
     match unit:
         case Unit.SECONDS:
             return f"{cost * 1e3:.3f} ms" if cost < 0.1 else f"{cost:.2f} s"
+        case Unit.SECONDS_PER_TOKEN if cost > 1e-3:
+            return f"{1 / cost:.1f} tok/s"
         case Unit.SECONDS_PER_TOKEN:
             return f"{1e-6 / cost:.2f} Mtok/s" if cost <= 1e-6 else f"{1e-3 / cost:.2f} ktok/s"
         case Unit.BYTES:

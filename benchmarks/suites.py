@@ -32,14 +32,21 @@ SERVING_SUITES = (
     "serving-bulk",
     "serving-soak",
 )
+GENERATION_SUITES = (
+    "generation-speed",
+    "generation-batch",
+    "generation-priority",
+    "generation-mixed",
+)
 SUITES = (
     *(*CPU_SUITES, *GPU_SUITES, "scaling", *STARTUP_SUITES),
     *(*PIPELINE_SUITES, *PREFILTER_SUITES, *PREEMPTION_SUITES, *SERVING_SUITES),
     "ray",
+    *GENERATION_SUITES,
 )
 # The soak takes ten minutes and more, so it runs only when it or its group is named.
 DEFAULT_SUITES = tuple(suite for suite in SUITES if suite != "serving-soak")
-SMALL_ONLY = ("gpu-text", "scaling", *STARTUP_SUITES, *PREFILTER_SUITES)
+SMALL_ONLY = ("gpu-text", "scaling", *STARTUP_SUITES, *PREFILTER_SUITES, "generation-mixed")
 GROUPS = {
     "cpu": CPU_SUITES,
     "gpu": GPU_SUITES,
@@ -48,7 +55,9 @@ GROUPS = {
     "prefilter": PREFILTER_SUITES,
     "preemption": PREEMPTION_SUITES,
     "serving": SERVING_SUITES,
+    "generation": GENERATION_SUITES,
 }
+DECODERS = ("smollm2-q8_0", "smollm2-q4_0", "smollm2-q4_k_m", "1b-bf16", "1b-q8_0", "1b-q4_0")
 MECHANISMS = (
     "gate",
     "forced",

@@ -6,6 +6,7 @@ and not from crosslane's table of them, so that the one checks the other.
 
 import ctypes
 import json
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,7 @@ def quantize(source: Path, path: Path, kind: str) -> Path:
     """`kind` is one of llama.cpp's mixes, such as Q4_K_M."""
     import llama_cpp
 
+    logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
     settings = llama_cpp.llama_model_quantize_default_params()
     settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
     if llama_cpp.llama_model_quantize(bytes(source), bytes(path), ctypes.byref(settings)):
