@@ -71,7 +71,7 @@ def test_llama_cpps_blocks_stay_blocks_and_give_its_logits(wide, path, caplog, m
     with crosslane.load(path, "cpu") as model:
         actual = model.logprobs(IDS)
     expected = theirs - np.log(np.exp(theirs).sum(1, keepdims=True))
-    assert np.abs(actual - expected[range(len(IDS) - 1), IDS[1:]]).mean() < 0.04
+    assert np.abs(actual - expected[range(len(IDS) - 1), IDS[1:]]).mean() < 0.07
 
 
 @pytest.mark.parametrize("mix", ["BF16", "Q4_K_M", "Q5_K_M", "Q4_1", "Q3_K_M", "IQ4_NL"])

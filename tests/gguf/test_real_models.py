@@ -15,26 +15,13 @@ from tests.tiny_checkpoints import cosines
 pytestmark = pytest.mark.hub
 
 LICENSE = (Path(__file__).parents[2] / "LICENSE").read_text()
-# SmolLM2 knows the licence by heart, so perplexity is taken on a text that it has never seen.
-STORY = """The ferry left the harbour a little after six, when the fog had lifted enough for the \
-pilot to see the second buoy. Marta stood at the stern with her brother's coat over her arm and \
-counted the houses as they slid away. She had lived in four of them. In the first she had learned \
-to read, from the labels of the tins in her grandmother's shop, and in the last she had spent a \
-whole winter repairing nets for a man who paid her in fish and advice.
-
-The crossing took three hours in good weather. Most of the passengers went below to sleep or play \
-cards, but an old teacher stayed on deck and explained to anyone who would listen why the tide \
-comes twice a day. The moon pulls on the near side of the earth more than on the middle, he said, \
-and on the middle more than on the far side, so the sea is stretched into two bulges. A boy asked \
-why the lake at home had no tide. The teacher thought about it for a long time, and said that it \
-had one, but that it was too small to wet your shoes.
-
-By nine the mainland was a grey line, and then a row of cranes. Marta checked her pocket for the \
-letter, as she had done every few minutes since breakfast. It offered her a place in the \
-workshop for six months, at a wage that seemed enormous until she had seen the price of a room. \
-She had decided to stay for one year, to learn everything there was to know about diesel engines, \
-and then to come back and mend every boat on the island. The rope was thrown, the ramp came down, \
-and she walked off behind a lorry full of sheep."""
+# Written for this test, as SmolLM2 knows the licence by heart. Both sides round activations, which
+# moves a token's logprob by about 0.1, so a perplexity needs over a thousand tokens to settle.
+PARAGRAPHS = [
+    " ".join(paragraph.split())
+    for paragraph in Path(__file__).with_name("story.txt").read_text().split("\n\n")
+]
+STORY = "\n\n".join(PARAGRAPHS)
 
 
 def converted(name, path, pre):
@@ -73,7 +60,7 @@ def test_smollm2s_perplexity_is_within_a_hundredth_of_llama_cpps(smol, path, mix
 def test_minilm_in_q8_0_embeds_as_its_checkpoint_does(hub_model, tmp_path, path):
     name = hub_model("sentence-transformers/all-MiniLM-L6-v2")
     quantize(converted(name, tmp_path / "f16.gguf", "default"), path, "Q8_0")
-    texts = [*TEXTS, *STORY.split("\n\n")]
+    texts = [*TEXTS, *PARAGRAPHS]
     with crosslane.load(path, "cpu") as ours, crosslane.load(name, "cpu", "fp32") as original:
         assert cosines(ours.embed(texts), original.embed(texts)).min() > 0.998
     tokenizer, theirs = (

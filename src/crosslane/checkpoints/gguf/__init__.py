@@ -1,5 +1,6 @@
 """A GGUF file, made to look like a Transformers checkpoint so that one definition runs both."""
 
+import ctypes
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,7 +27,11 @@ class GgufCheckpoint(Checkpoint):
         return self._vocabulary().tokenization(self.config.count("max_position_embeddings"))
 
     def read_dialect(self) -> Dialect:
-        return self._vocabulary().dialect(embeds=bool(self.modules.pooling))
+        dialect = self._vocabulary().dialect(embeds=bool(self.modules.pooling))
+        # Building a tokenizer leaves megabytes of small, freed strings, which glibc would keep.
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(0)
+        return dialect
 
     def _vocabulary(self) -> Vocabulary:
         return Vocabulary(self.file, self.config.count("vocab_size"))

@@ -31,7 +31,7 @@ class GgufWeights(Weights):
     def read(self, name: str, *shape: int) -> Floats:
         tensor = self._tensor(name, shape)
         if len(shape) == 1 and (head := self._layout.interleaved.get(tensor.name)):
-            return _floats(tensor, self._file.rows(tensor, 0, 1))[0, _order(0, shape[0], head)]
+            return _floats(tensor, self._file.rows(tensor, 0, 1)).take(_order(0, shape[0], head))
         return self._floats(tensor, 0, tensor.rows).reshape(shape)
 
     def matrix(self, name: str, rows: int, width: int) -> Stored:
