@@ -19,6 +19,7 @@ import crosslane
 from crosslane.engine import courtesy
 from crosslane.engine.generation.sampling import Sampler
 from crosslane.errors import DeviceError, NumericalError
+from crosslane.preemption._gate import Gate
 from crosslane.scheduling.sequences import Sequences
 from tests.engine.decoding import load_endless, policy, prompt, until_pages_are_free, until_waiting
 from tests.engine.watching import PATIENCE, until
@@ -184,6 +185,19 @@ def test_offline_work_advances_under_steady_online_generation(decoder, spawn):
     bulk = spawn(model.generate, prompt(30), 20, priority="offline")
     until(lambda: model.generate(prompt(5), 100) and bulk.done())
     assert len(bulk.result().token_ids) == 20
+
+
+def test_the_time_between_online_steps_earns_offline_work_its_floor(decoder):
+    model, gate = decoder(), Gate("")  # which no step holds
+    model._generator.loops.pipelines[0].cpu_gate, gate.floor = gate, 1 - 1e-9
+
+    def is_owed_a_turn():
+        gate.page.want(time.monotonic() + 1)
+        model.generate("the cat", 2)
+        return gate.turn_left() > 0
+
+    until(is_owed_a_turn)
+    assert gate.page.word == 0
 
 
 def test_a_samplers_error_spares_its_neighbours(decoder, lanes, spawn, monkeypatch):

@@ -141,7 +141,7 @@ class Loops:
 
     def _work_courteously(self, loop: _Loop, partners: Partners) -> None:
         """Sampling takes the GIL and a core, so it waits at the cpu's gate as the kernels do."""
-        gate = next((each.gate for each in loop.pipeline.backends if each.device == "cpu"), None)
+        gate = loop.pipeline.cpu_gate
         courtesy.begin(loop)
         try:
             self._work(loop, partners, None if gate is None else gate.pass_)

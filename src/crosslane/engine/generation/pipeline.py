@@ -1,5 +1,6 @@
 """A decoder's lanes at one priority, and the way of a Step through them."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from queue import SimpleQueue
@@ -9,8 +10,11 @@ from crosslane.backends import Backend, Lane
 from crosslane.backends.cpu import topology
 from crosslane.engine import tracing
 from crosslane.engine.dispatch import ENGINE
+from crosslane.preemption._gate import Gate
 from crosslane.program import Floats, Step
 from crosslane.scheduling.sequences import Budget
+
+_SPIN = 0.0003  # seconds, for which the cpu's threads keep their cores after a step
 
 
 class Part:
@@ -57,7 +61,9 @@ class Pipeline:
             min(lane.max_tokens for lane in self.lanes),
             min(lane.max_sequences for lane in self.lanes),
         )
+        self.cpu_gate = next((each.gate for each in self.backends if each.device == "cpu"), None)
         self.steps = 0
+        self._offline = offline
 
     @contextmanager
     def staffed(self) -> Iterator[Partners]:
@@ -71,6 +77,8 @@ class Pipeline:
                 partner.asked.put(None)
 
     def run(self, step: Step, partners: Partners) -> Floats:
+        if not self._offline and self.cpu_gate is not None and self.cpu_gate.would_suspend():
+            _count_gap(self.cpu_gate)
         rows = None
         for stage in self._stages:
             rows = _summed(stage, step, rows, partners) if stage[1:] else stage[0].run(step, rows)
@@ -81,6 +89,16 @@ class Pipeline:
     def close(self) -> None:
         for lane in reversed(self.lanes):
             lane.close()
+
+
+def _count_gap(gate: Gate) -> None:
+    """Count the time between two online steps as a hold, or it would be paid as offline's floor.
+
+    The gate is down then, but our threads spin, so offline ones get no core. To really hold it
+    would gain nothing, and a step inside that hold would wait out offline's turn with the gate up.
+    """
+    now = time.monotonic()  # the gate leaves out what overlaps an earlier hold
+    gate.page.lower(gate.page.raise_(now - _SPIN), now, gate.floor)
 
 
 def _summed(stage: list[Part], step: Step, rows: Floats | None, partners: Partners) -> Floats:
