@@ -50,8 +50,8 @@ def edit_tensor(folder, name, index, value):
 
 
 def test_the_public_names():
-    names = ["Chunks", "CrosslaneError", "DeadlineError", "Model", "OverloadError", "Ranking"]
-    names += ["Status", "Usage", "__version__", "configure", "load", "offline", "trace"]
+    names = ["Chunks", "CrosslaneError", "DeadlineError", "Generation", "Model", "OverloadError"]
+    names += ["Ranking", "Status", "Usage", "__version__", "configure", "load", "offline", "trace"]
     assert crosslane.__all__ == names
     assert all(hasattr(crosslane, name) for name in names)
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())
