@@ -14,6 +14,7 @@ from crosslane.backends import Device
 from crosslane.backends.cuda import backend
 from crosslane.backends.cuda.kernels.linear import Tiles
 from crosslane.backends.cuda.lowering import Slicing
+from crosslane.preemption.gates import gate_of
 
 HOST = Device("cpu", "Triton's interpreter", "none", ("fp32", "fp16"))
 
@@ -45,6 +46,7 @@ def pretend(monkeypatch, precision, memory=None, slice_flops=1e6):
         offline_stream=lambda _: (stream, nullcontext()),
         slicing=lambda _: Slicing(slice_flops, lambda: checkpoints.append(None), lambda: None),
         drained=nullcontext,
+        gate=gate_of("reference"),
     )
     stand_ins = {
         "suspension_of": lambda _: suspension,
@@ -61,6 +63,7 @@ def pretend(monkeypatch, precision, memory=None, slice_flops=1e6):
     for name, stand_in in stand_ins.items():
         monkeypatch.setattr(backend, name, stand_in)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (2**30, 2**30))
     pretended = backend.CudaBackend(HOST, precision, memory)
     pretended.checkpoints = checkpoints
     return pretended

@@ -11,16 +11,19 @@ pytest.importorskip("triton")
 
 import torch
 
+import crosslane
 from crosslane.backends import open_backends
 from crosslane.backends.cuda import matrices
 from crosslane.backends.cuda.layout import Layout
 from crosslane.backends.cuda.paging import StepBucket
 from crosslane.backends.reference import ReferenceBackend
+from crosslane.engine import loading
 from crosslane.errors import DeviceError
 from crosslane.program import Activation, Batch, Builder, Format, Step, Stored, Stretch, splits
 from crosslane.program.cuts import cut
 from tests.backends.op_table import QUANTIZED, TOLERANCE, VOCABULARY, normal, rope, stored
 from tests.backends.pretend_gpu import pretend
+from tests.tiny_decoders import save_decoder
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
 
@@ -210,3 +213,15 @@ def test_the_spare_bytes_are_just_what_a_cache_can_have(gpu):
     with pytest.raises(DeviceError, match="raise gpu_memory"):
         backend.compile_offline(program, online)
     online.close()
+
+
+def test_a_loaded_model_generates_what_the_reference_does(gpu, tmp_path, monkeypatch):
+    folder = save_decoder(tmp_path, "qwen3", num_hidden_layers=1)
+
+    def generate(device):
+        with crosslane.load(folder, device, "fp32", quantize="q8_0", cache="1MiB") as model:
+            return model.generate([5, 6, 7], max_tokens=3).token_ids
+
+    want = generate("reference")
+    monkeypatch.setattr(loading, "open_backends", lambda *_: [gpu("fp32")])
+    assert generate("cuda") == want

@@ -63,11 +63,11 @@ class StepBucket(Bucket):
         return self._ends()[-1]
 
     def fields(self, buffer: Array) -> StepFields[Array]:
-        counts, tokens, offsets, tiles, *rest = (
+        counts, tokens, offsets, tiles, slots, picks, pages = (
             buffer[start:end] for start, end in pairwise([0, *self._ends()])
         )
         tokens = tokens[: 3 * self.tokens].reshape(3, -1)
-        return StepFields(counts, tokens, offsets, tiles, *rest)
+        return StepFields(counts, tokens, offsets, tiles, slots, picks, pages)
 
     def _ends(self) -> list[int]:
         tokens, sequences = self.tokens, self.sequences

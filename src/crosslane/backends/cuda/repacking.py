@@ -21,10 +21,10 @@ from numpy.typing import NDArray
 
 from crosslane.program import Format
 
-_Bytes = NDArray[np.uint8]
-Plane = tuple[str, int]  # the type of an element, and how many weights it serves
+_Bytes = NDArray[Any]  # of uint8, which NumPy's types lose in shifts and masks
+_Plane = tuple[str, int]  # the type of an element, and how many weights it serves
 
-PLANES: dict[Format, dict[str, Plane]] = {
+PLANES: dict[Format, dict[str, _Plane]] = {
     Format.Q8_0: {"low": ("int64", 8), "scales": ("float16", 32)},
     Format.Q4_0: {"low": ("int32", 8), "scales": ("float16", 32)},
     Format.Q5_0: {"low": ("int32", 8), "high": ("uint8", 8), "scales": ("float16", 32)},

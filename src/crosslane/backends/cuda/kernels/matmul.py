@@ -21,7 +21,7 @@ from crosslane.backends.cuda.kernels.linear import activate
 from crosslane.backends.cuda.kernels.matrix import Matrix, read_tile
 from crosslane.program import Activation, Format
 
-FEW_ROWS = 2
+_FEW_ROWS = 2
 _TYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
 
 
@@ -51,7 +51,7 @@ def matmul(
         )
         assert y is not None
         first += columns
-        if rows <= FEW_ROWS:
+        if rows <= _FEW_ROWS:
             kernel, (down, across, deep, warps, stages) = _matvec, _vector_tiles(matrix)
             options = {}
         else:
