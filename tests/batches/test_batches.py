@@ -155,7 +155,7 @@ def test_batches_are_listed_newest_first(client):
     ("change", "cause"),
     [
         ({"input_file_id": "../store.sqlite"}, "no file"),
-        ({"endpoint": "/v1/chat/completions"}, "endpoint"),
+        ({"endpoint": "/v1/moderations"}, "endpoint"),
         ({"completion_window": "soon"}, "completion_window"),
         ({"metadata": {str(key): "" for key in range(17)}}, "metadata"),
         ({"output_expires_after": {"seconds": 10**30}}, "seconds"),

@@ -199,7 +199,7 @@ def test_a_wrong_path_or_method(server):
     for path in ("/v1/embeddings", "/v2/rerank", "/embed"):
         message_of(server.http.put(path), path, 405)
         assert "no such model" in message_of(server.post(f"/models/other{path}"), path, 404)
-    message_of(server.post("/v1/chat/completions"), "/v1/embeddings", 404)
+    message_of(server.post("/v1/moderations"), "/v1/embeddings", 404)
     message_of(server.http.get("/v1/models/%ED%A0%80%00"), "/v1/embeddings", 404)
     message_of(server.post("/embed_sparse"), "/embed", 404)
 

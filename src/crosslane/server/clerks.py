@@ -34,7 +34,7 @@ class Clerks:
         """Wait until every helper has its copy of the tokenizers."""
         self._catalog.warm()
         seats = (pool for pool in self._pools.values() for _ in range(pool.size))
-        for errand in [pool.submit(self._shared, Catalog.warm) for pool in seats]:
+        for errand in [pool.submit(self._shared, _warm) for pool in seats]:
             errand.result()
 
     def close(self) -> None:
@@ -88,6 +88,11 @@ class _Sealed:
 
     def __reduce__(self) -> tuple[object, ...]:
         return _Sealed, (PickleBuffer(self.pickled),)
+
+
+def _warm(catalog: Catalog) -> None:
+    """It is here so that a helper imports the routes now, and not while its first request waits."""
+    catalog.warm()
 
 
 def _prepare(catalog: Catalog, path: str, envelope: Envelope, chunks: list[bytes]) -> Job:
