@@ -181,7 +181,7 @@ class Backend(ABC):
 
     @abstractmethod
     def compile_offline(self, program: Program, whole: Lane) -> Lane:
-        """A lane that yields to online ones, on the weights and cache of `whole`. Close it first."""
+        """A lane that yields to online ones, with `whole`'s weights and cache. Close it first."""
 
     def compile_part(self, part: Program, whole: Lane, max_tokens: int) -> Lane:
         """Compile one side of a cut of the Program that `whole` runs. Close it before `whole`."""
