@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 from dataclasses import dataclass
 from functools import cache
 
@@ -38,6 +39,8 @@ def _first_device(kind):
 
 
 def pytest_configure():
+    # A shell's background job ignores Ctrl-C, and so would every process that a test starts.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     # Triton reads this when it is first imported, which Transformers does too. With a GPU, the real
     # kernels are tested instead.
     if _first_device("cuda").problem:

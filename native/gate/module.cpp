@@ -23,7 +23,15 @@ nb::object inside(Gate& gate, const nb::callable& work) {
     Unlocked unlocked;
     scope.emplace(gate);
   }
-  return work();
+  PyObject* result = nullptr;
+  try {
+    result = PyObject_CallNoArgs(work.ptr());
+  } catch (...) {  // the interpreter is exiting: see Unlocked
+    scope.reset();
+    while (true) pause();
+  }
+  if (!result) throw nb::python_error();
+  return nb::steal(result);
 }
 
 }  // namespace
