@@ -111,6 +111,11 @@ def test_a_chat_equals_that_of_transformers(kind, style):
 
 
 @pytest.mark.hub
+def test_a_developer_message_is_a_system_one():
+    mistral = prompter(template=TEMPLATES["mistral style"])
+    assert mistral.ids([CHAT[0] | {"role": "developer"}, *CHAT[1:]]) == mistral.ids(CHAT)
+
+
 def test_smollm2_equals_transformers(hub_model):
     name = hub_model("HuggingFaceTB/SmolLM2-135M-Instruct")
     ours = Prompter(open_checkpoint(name, None).read_dialect(), 49152, 8192)

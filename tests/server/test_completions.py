@@ -78,6 +78,12 @@ def test_a_chat_is_too_whatever_the_form_of_its_messages(client, model):
     assert chat(client, [*HELLO, message.model_dump(), *HELLO]).choices  # with all of its nulls
 
 
+def test_an_answer_that_the_client_has_parsed_can_be_sent_back(client):
+    answer = {"role": "assistant", "content": '{"ok": true}'}
+    parsed = chat(client, [*HELLO, answer | {"parsed": {"ok": True}}, *HELLO])
+    assert parsed.choices == chat(client, [*HELLO, answer, *HELLO]).choices
+
+
 def test_the_defaults_are_openais(client, model):
     reply = client.completions.create(model="any", prompt=PROMPT, seed=5)
     assert reply.choices[0].text == model.generate(PROMPT, 16, 1.0, seed=5).text
@@ -163,6 +169,20 @@ def test_a_streamed_chat_joins_up_to_the_whole(client):
         ]
         tokens = [token.token for each in own for token in each.logprobs.content]
         assert tokens == [token.token for token in choice.logprobs.content]
+
+
+@pytest.mark.parametrize("logprobs", [False, True])
+def test_the_clients_own_helper_joins_up_the_choices_whichever_speaks_first(client, logprobs):
+    options = {"n": 3, "seed": 1, "temperature": 1, "logprobs": logprobs, "max_tokens": 12}
+    options |= {"model": "writer", "messages": HELLO}
+    whole = client.chat.completions.create(**options)
+    held_back = whole.choices[0].message.content + "never"
+    with client.chat.completions.stream(**options, stop=held_back) as stream:
+        joined = stream.until_done().current_completion_snapshot
+    for found, expected in zip(joined.choices, whole.choices, strict=True):
+        assert (found.index, found.message.content) == (expected.index, expected.message.content)
+        if logprobs:
+            assert len(found.logprobs.content) == len(expected.logprobs.content)
 
 
 @both_routes

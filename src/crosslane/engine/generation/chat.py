@@ -208,6 +208,8 @@ def _message(name: str, message: object) -> tuple[str, list[str]]:
     role, content = message.get("role"), message.get("content")
     if not isinstance(role, str) or role not in ROLES:
         raise InputError(f"the role of {name} must be one of {', '.join(ROLES)}, not {role!r:.50}")
+    if role == "developer":  # templates know it by its older name, and some skip any other
+        role = "system"
     if isinstance(content, str):
         return role, [content]
     if isinstance(content, list | tuple) and all(map(_is_text_part, content)):

@@ -126,11 +126,7 @@ def _chat(intake: Intake, body: Body) -> Job:
     model = intake.open_generator(request)
     if request.top_logprobs and not request.logprobs:
         raise Refusal(Fault.VALUE, "top_logprobs needs logprobs; set it to true", "top_logprobs")
-    # Templates know OpenAI's "developer" by its older name.
-    messages = [
-        {"role": "system" if each.role == "developer" else each.role, "content": each.text}
-        for each in request.messages
-    ]
+    messages = [{"role": each.role, "content": each.text} for each in request.messages]
     intake.count(1, sum(len(each["content"]) for each in messages))
     rivals = (request.top_logprobs or 0) if request.logprobs else None
     return _job(intake, model, request, [messages], rivals)
@@ -160,6 +156,7 @@ def _read(body: Body, shape: type[_Request]) -> _Request:
 def _screen_message(message: dict[str, Any], at: str) -> None:
     if (role := message.get("role")) in ("tool", "function"):
         raise u.unsupported(f"{at}role", "there are no tools, so send it as the user's", role)
+    message.pop("parsed", None)  # a copy of the content, which the client's `parse` adds
     u.screen(message, Message, at, u.OF_A_MESSAGE)
     parts = message.get("content")
     for index, part in enumerate(parts if isinstance(parts, list) else ()):

@@ -51,7 +51,7 @@ class GenerationExchange(Exchange):
             async with pieces_of(hosted.generator, order, job.offline, whole) as pieces:
                 counted = self._counted(pieces, order, queued, whole)
                 if form.is_streamed:
-                    return await self._stream(loaded, job, form, counted)
+                    return await self._stream(loaded, job, form, counted, order.choice_count)
                 async for choice, piece in counted:
                     transcripts[choice].add(piece)
         record.stage = "replying"
@@ -70,23 +70,30 @@ class GenerationExchange(Exchange):
             record.computing = monotonic() - first
             yield choice, piece
 
-    async def _stream(self, loaded: Loaded, job: Job, form: Form, pieces: _Pieces) -> bytes:
+    async def _stream(
+        self, loaded: Loaded, job: Job, form: Form, pieces: _Pieces, choices: int
+    ) -> bytes:
         """The head waits for the first piece, so that a refusal still has its own status."""
-        record, send = self._record, self._sender
+        record = self._record
         places: dict[int, Place] = {}
         async for choice, piece in pieces:
             if not self._is_streaming:
                 record.total, self._is_streaming = monotonic() - record.began, True
-                await send(replies.stream_start(record))
+                await self._sender(replies.stream_start(record))
+                if form.is_chat:
+                    await self._send_events(form.opening(choices))
             if piece.text or piece.logprobs or piece.finish_reason:
                 said, place = Transcript(piece), places.get(choice, Place(choice))
                 desk = desk_to_write(job.offline, said.weight)
                 data, places[choice] = await loaded.clerks.do(desk, form.chunk, place, said)
-                self.waiting_since = monotonic()
-                await send({"type": "http.response.body", "body": data, "more_body": True})
-                self.waiting_since = None
+                await self._send_events(data)
                 await asyncio.sleep(0)
         return form.ending(record.generated or 0)
+
+    async def _send_events(self, data: bytes) -> None:
+        self.waiting_since = monotonic()
+        await self._sender({"type": "http.response.body", "body": data, "more_body": True})
+        self.waiting_since = None
 
     async def _send(self, send: Send, start: dict[str, object], body: bytes | memoryview) -> None:
         if not self._is_streaming:

@@ -20,7 +20,6 @@ class Place(NamedTuple):
     """How far a stream has got with one choice."""
 
     choice: int
-    has_begun: bool = False
     characters: int = 0
 
 
@@ -51,25 +50,33 @@ class Form:
         usage = self._usage(sum(len(each.ids) for each in transcripts))
         return orjson.dumps(self._reply(choices) | {"usage": usage})
 
+    def opening(self, choices: int) -> bytes:
+        """A chat's first events. OpenAI's client needs an empty one for each choice, in order."""
+        blank: dict[str, object] = {
+            "delta": {"role": "assistant", "content": ""},
+            "logprobs": {"content": [], "refusal": None} if self.has_logprobs else None,
+            "finish_reason": None,
+        }
+        return b"".join(self._event({"index": index} | blank) for index in range(choices))
+
     def chunk(self, catalog: Catalog, place: Place, said: Transcript) -> tuple[bytes, Place]:
         """The event for the next stretch of a choice, and the place after it."""
         model, characters = catalog.generators[self.model], place.characters
         choice = self._choice(model, place, said)
         if self.is_chat:
-            role = {} if place.has_begun else {"role": "assistant"}
-            choice["delta"] = role | {"content": choice.pop("text")}
+            choice["delta"] = {"content": choice.pop("text")}
         elif self.has_logprobs:
             characters += sum(_characters(model, id_) for id_ in said.ids)
-        reply = self._reply([choice])
-        if self.streams_usage:
-            reply["usage"] = None
-        return event(reply), Place(place.choice, True, characters)
+        return self._event(choice), Place(place.choice, characters)
 
     def ending(self, generated: int) -> bytes:
         """The last events of a stream."""
         if not self.streams_usage:
             return DONE
         return event(self._reply([]) | {"usage": self._usage(generated)}) + DONE
+
+    def _event(self, choice: dict[str, object]) -> bytes:
+        return event(self._reply([choice]) | ({"usage": None} if self.streams_usage else {}))
 
     def _choice(
         self, model: GeneratorInterface, place: Place, said: Transcript
