@@ -94,6 +94,8 @@ def test_a_stop_id_that_is_ordinary_text_waits_for_the_end_too():
         ({"type": "string", "pattern": "(?=a)"}, "look-ahead"),
         ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "oneOf"),
         ({"type": "integer", "minimum": 3, "maximum": 1}, "minimum"),
+        ({"enum": [1, 2**53 + 1]}, "9007199254740993"),
+        ({"items": {"const": {"id": [-(2**60)]}}}, "must be a string"),
         ({"type": "text"}, "text"),
         ({"$ref": "#/$defs/absent"}, "absent"),
         ({"$ref": "#"}, "cannot be followed"),

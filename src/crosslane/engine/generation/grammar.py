@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from threading import Lock
@@ -125,8 +126,16 @@ def _check_keywords(schema: object) -> None:
                     pending += value.values()
                 elif key in _HOLD_SCHEMAS or key in _NAME_SCHEMAS:
                     pending.append(value)
+                elif key in ("const", "enum"):
+                    json.loads(json.dumps(value), parse_int=_check_integer)
                 elif key not in _CONSTRAINTS and not is_note:
                     raise _unsupported(f"it has the keyword {key!r}")
+
+
+def _check_integer(digits: str) -> None:
+    """llguidance holds a constant as a double, and would write the rounded one."""
+    if abs(int(digits)) > 2**53:
+        raise _unsupported(f"the constant {digits:.40} is past 2**53, so it must be a string")
 
 
 def _matcher(tokenizer: LLTokenizer, schema: str) -> LLMatcher:
