@@ -9,6 +9,9 @@ namespace {
 
 // A group reads every weight once, so larger is better until its activations leave L2.
 constexpr int kGroupTokens = 256;
+// After a longer sequence a thread gives its memory back. Or each in turn would come to hold
+// enough for the longest, which can be gigabytes.
+constexpr size_t kMostTokensKept = 2048;
 
 constexpr size_t round_up(size_t a, size_t b) { return ceil_div(a, b) * b; }
 
@@ -97,7 +100,7 @@ Group Forward::group_of(const Batch& batch, Sequences sequences, std::byte* aren
           end - begin,
           batch.pool_from,
           arena,
-          round_up(batch.offsets[end] - first, kBand),
+          round_up(std::max(batch.offsets[end] - first, batch.paging.pick_count), kBand),
           batch.paging,
           reinterpret_cast<std::byte*>(out)};
 }
@@ -158,6 +161,9 @@ void Forward::run_group(const Batch& batch, Sequences sequences, const Seat& sea
       result_rows_ == Rows::tokens ? batch.offsets[sequences.begin] : sequences.begin;
   copy_result(group, out + rows_before * result_width_, seat.stop);
   kernels_.leave();
+  if (group.capacity > kMostTokensKept) {
+    discard(seat.arena, arena_bytes_), discard(seat.scratch, scratch_bytes_);
+  }
 }
 
 }  // namespace crosslane

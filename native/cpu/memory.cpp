@@ -1,6 +1,7 @@
 #include "memory.hpp"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstdint>
@@ -9,6 +10,11 @@
 #include "steps.hpp"
 
 namespace crosslane {
+
+void discard(std::byte* start, size_t size) {
+  const size_t page = sysconf(_SC_PAGESIZE), skipped = -reinterpret_cast<uintptr_t>(start) % page;
+  if (size > skipped) madvise(start + skipped, (size - skipped) / page * page, MADV_DONTNEED);
+}
 
 Memory::~Memory() {
   for (auto [start, size] : mappings_) munmap(start, size);

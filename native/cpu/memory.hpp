@@ -9,6 +9,9 @@
 
 namespace crosslane {
 
+// Give back the whole pages in a range. They read as zeros afterwards.
+void discard(std::byte* start, size_t size);
+
 class Memory {
  public:
   Memory() = default;

@@ -32,11 +32,14 @@ Worked OfflineLane::run_as_team(const Batch& batch, float* out) {
   const Group group = forward_->group_of(batch, {0, batch.sequences}, seats_[0].arena, out);
   Team team(pool_->size());
   double started = 0;
-  pool_->run(team.size(), [&](int member, int seat) {
-    if (member == 0) started = now();
-    forward_->run_in_team(group, team, member, seats_[seat]);
-    if (member == 0) forward_->copy_result(group, out, seats_[seat].stop);
-  });
+  pool_->run(
+      team.size(),
+      [&](int member, int seat) {
+        if (member == 0) started = now();
+        forward_->run_in_team(group, team, member, seats_[seat]);
+        if (member == 0) forward_->copy_result(group, out);
+      },
+      /*cuts_in=*/true);
   return {started, now()};
 }
 

@@ -98,14 +98,14 @@ void OfflinePool::pass(Gate& gate) {
   whereabouts->awake.enter();
 }
 
-void OfflinePool::run(int items, const Work& work) {
+void OfflinePool::run(int items, const Work& work, bool cuts_in) {
   Crew& crew = crew_.get();
   Queue& queue = *crew.queue;
   Job job{work, items};
 
   std::unique_lock lock(queue.mutex);
   while (crew.threads < size_) crew.start_thread(cpus_, int(cpus_.size()) == size_);
-  queue.jobs.push_back(&job);
+  queue.jobs.insert(cuts_in ? queue.jobs.begin() : queue.jobs.end(), &job);
   lock.unlock();
 
   queue.ready.post(items);

@@ -21,8 +21,9 @@ class OfflinePool {
   int size() const { return size_; }
 
   // Sleep until the threads have done `items` items, which must be at least one. They are taken in
-  // order, after those of earlier callers.
-  void run(int items, const Work& work);
+  // order, after those of earlier callers. A brief job may cut in instead: a decoder would
+  // otherwise make one token for each batch of an encoder's.
+  void run(int items, const Work& work, bool cuts_in = false);
 
   // For `work` to call. If there is a thread for each CPU, it sleeps pinned to its own. Otherwise
   // they would wake while a query's threads still spin, and pile up on the few other CPUs. A

@@ -1,6 +1,8 @@
 """The paged cache and quantized weights on every instruction set."""
 
+import mmap
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ import pytest
 from crosslane.backends.cpu.backend import CpuBackend
 from crosslane.backends.reference import ReferenceBackend
 from crosslane.errors import InputError
-from crosslane.program import Batch, Builder, Format, Step, Stored, Stretch
+from crosslane.program import Batch, Builder, Format, Pooling, Step, Stored, Stretch
 from tests.backends import op_table, paged_table
 from tests.backends.op_table import MAX_LENGTH, QUANTIZED, VOCABULARY
 from tests.backends.paged_table import CASES, PAGES, SCRIPT
@@ -60,6 +62,33 @@ def test_logits_depend_on_neither_the_steps_nor_the_threads_nor_the_lane(kernels
     lanes = online, backend.compile_offline(program, online)
     for number, (step, places) in enumerate(paged_table.steps(SCRIPT)):
         np.testing.assert_array_equal(lanes[number % 2].run(step), want[places])
+
+
+def test_a_quantized_encoders_row_does_not_depend_on_its_batch(kernels):
+    (case,) = (case for case in op_table.CASES if case.name == "linear-mixed")
+    lane, batch = CpuBackend("fp32", 2, kernels).compile(case.program()), case.batch((3, 40))
+    np.testing.assert_array_equal(lane.run(batch.slice(0, 1)), lane.run(batch)[:3])
+
+
+def test_a_step_may_pick_more_rows_than_it_has():
+    lane = CpuBackend("fp32", 2).compile_paged(CASES[-1].program(), PAGES)
+    once = lane.run(step := Step.through([Stretch([4, 5, 6], 0, [0], 3)]))
+    step.picks = np.tile(step.picks, 20)
+    np.testing.assert_array_equal(lane.run(step), np.tile(once, (20, 1)))
+
+
+def test_threads_do_not_keep_the_memory_of_a_long_sequence():
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    builder, backend = Builder(8192), CpuBackend("fp32", 4)
+    words = op_table.stored(np.random.default_rng(0), 1, 2048)
+    builder.pool(builder.lookup(words), Pooling.LAST)
+    lane = backend.compile_offline(builder.build(), backend.compile(builder.build()))
+    before = resident()
+    for _ in range(3):  # each fills 64 MiB
+        np.testing.assert_array_equal(lane.run(Batch.of([[0] * 8192])), words.floats())
+    assert resident() - before < 32 << 20
 
 
 def test_an_offline_step_waits_at_the_gate_while_online_steps_use_the_cache():

@@ -174,15 +174,17 @@ void attend(const PagedStep& step, const Task& task, int sequence, int kv_head, 
   }
 }
 
-// Threads take passes in turn, which evens out a cost that grows along each sequence.
+// Threads take passes in turn, which evens out a cost that grows along each sequence. Passes are
+// smaller if that gives more threads one.
 inline void paged_attention(const PagedStep& step, const Task& task) {
   const int32_t* offsets = task.group.offsets;
+  const int each = least(kQueriesPerPass, ceil_div(offsets[task.rows] * step.heads, task.parts));
   for (int sequence = 0, turn = 0; sequence < task.rows; ++sequence) {
     const int queries = (offsets[sequence + 1] - offsets[sequence]) * (step.heads / step.kv_heads);
     for (int head = 0; head < step.kv_heads; ++head) {
-      for (int first = 0; first < queries; first += kQueriesPerPass) {
+      for (int first = 0; first < queries; first += each) {
         if (turn++ % task.parts != task.part) continue;
-        const Span pass{first, least(first + kQueriesPerPass, queries)};
+        const Span pass{first, least(first + each, queries)};
         step.cache.f16 ? attend<uint16_t>(step, task, sequence, head, pass)
                        : attend<float>(step, task, sequence, head, pass);
       }

@@ -5,8 +5,9 @@
 // and one row (a decode step) streams the weights once, in order. Each thread codes the rows that
 // it needs, which costs less than a step of its own would.
 //
-// With tiles and more than a few rows, each panel is expanded to bf16 instead: a tile's product is
-// 64 deep, and has no place for a scale every 32.
+// With tiles, each panel is expanded to bf16 instead: a tile's product in integers is 64 deep, and
+// has no place for a scale every 32. Only a decoder's step of a few rows stays on vectors, so that
+// an encoder's result does not depend on what shares its batch.
 #pragma once
 
 #include "blocks.hpp"
@@ -16,8 +17,8 @@ namespace crosslane::CROSSLANE_ISA {
 
 constexpr int kCodedRowsPerPass = tiles::kModelled || kLanes == 4 ? 2 : kLanes / 2;
 constexpr int kMostRowsOffTiles = 8;
-constexpr int kResidentCodeBytes = 512 << 10;
-constexpr int kStreamAhead = 4096;  // bytes
+constexpr int kResidentCodeBytes = 512 << 10, kResidentTileBytes = 1 << 20;  // half of an L2
+constexpr int kStreamAhead = 4096;                                           // bytes
 
 // 32 of one row. The rows of a pass lie side by side, block after block.
 struct Coded {
@@ -225,8 +226,10 @@ inline size_t quantized_linear_scratch(int depth) {
 
 inline void quantized_linear(const LinearStep& step, const Task& task) {
   if constexpr (tiles::kPresent) {
-    if (task.rows > kMostRowsOffTiles) {
-      return for_each_piece(step, task, kResidentBlocks, linear_on_tiles);
+    if (task.rows > kMostRowsOffTiles || !task.group.paging.pages) {
+      // With under two blocks, a panel would take longer to expand than to multiply.
+      const int resident = 1 + ceil_div(kResidentTileBytes, 2 * kBlockRows * step.weight.depth);
+      return for_each_piece(step, task, least(kResidentBlocks, resident), linear_on_tiles);
     }
   }
   const int block_bytes = kBlockRows * step.weight.depth / kBlockDepth * sizeof(Coded);
