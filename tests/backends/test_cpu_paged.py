@@ -1,6 +1,7 @@
 """The paged cache and quantized weights on every instruction set."""
 
 import mmap
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -10,10 +11,12 @@ import pytest
 from crosslane.backends.cpu.backend import CpuBackend
 from crosslane.backends.reference import ReferenceBackend
 from crosslane.errors import InputError
+from crosslane.preemption._gate import Gate
 from crosslane.program import Batch, Builder, Format, Pooling, Step, Stored, Stretch
 from tests.backends import op_table, paged_table
 from tests.backends.op_table import MAX_LENGTH, QUANTIZED, VOCABULARY
 from tests.backends.paged_table import CASES, PAGES, SCRIPT
+from tests.backends.test_cpu_offline import LEASE
 
 DECODERS = CASES[-3:]
 by_case = {"ids": lambda case: case.name}
@@ -93,6 +96,7 @@ def test_threads_do_not_keep_the_memory_of_a_long_sequence():
 
 def test_an_offline_step_waits_at_the_gate_while_online_steps_use_the_cache():
     backend, program = CpuBackend("fp32", 2), CASES[-1].program()
+    backend.gate = Gate("")
     online = backend.compile_paged(program, PAGES)
     offline = backend.compile_offline(program, online)
     theirs, ours = (
@@ -100,15 +104,14 @@ def test_an_offline_step_waits_at_the_gate_while_online_steps_use_the_cache():
     )
     want = paged_table.expected(CASES[-1], 2)[:, -1:]
     with ThreadPoolExecutor(1) as thread:
-
-        def while_held():
-            suspended = thread.submit(offline.run, theirs)
-            with pytest.raises(TimeoutError):
-                suspended.result(timeout=0.05)
-            return suspended, online.run(ours)
-
-        suspended, logits = backend.gate.holding(while_held)
-        np.testing.assert_allclose([suspended.result(), logits], want, atol=1e-3)
+        ticket = backend.gate.page.raise_(raised := time.monotonic())
+        suspended = thread.submit(offline.run_timed, theirs)
+        logits = online.run(ours)
+        time.sleep(LEASE / 2)
+        backend.gate.page.lower(ticket, lowered := time.monotonic(), 0)
+        resumed, timing = suspended.result()
+    assert timing.ended >= min(lowered, raised + LEASE)
+    np.testing.assert_allclose([resumed, logits], want, atol=1e-3)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])

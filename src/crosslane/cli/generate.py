@@ -142,6 +142,7 @@ def _write(pieces: Iterable[Generation], out: BinaryIO) -> _Tally:
 
 def _summary(tally: _Tally, model: Model, options: Options) -> str:
     devices = listed([f"{lane.device} in {lane.precision}" for lane in model.status().lanes])
+    devices += " with quantized weights" * model._generator_for("generate").is_quantized
     rate = f", then {tally.rate:,.1f} tokens/s" if tally.rate else ""
     cut = ""
     if tally.last.finish_reason == "length":

@@ -31,7 +31,7 @@ class Generator:
         self.loops, self.name, self.dialect = loops, loops.name, dialect
         self.backends = loops.pipelines[0].backends  # the main one first
         self.max_length = min(program.max_length, loops.sequences.longest)
-        self.vocabulary = program.output.width
+        self.vocabulary, self.is_quantized = program.output.width, program.is_quantized
         self.prompter = Prompter(dialect, self.vocabulary, self.max_length)
         self.speller = Speller(dialect)
         self._grammars = Grammars(dialect, self.vocabulary)
