@@ -108,7 +108,7 @@ def _evaluate(
             ids, types, positions = batch.tokens
             return np.asarray(op.words[ids] + op.types[types] + op.positions[positions])
         case Lookup():
-            return held.matrices[op][batch.tokens[0]]
+            return np.asarray(held.matrices[op][batch.tokens[0]])
         case Norm():
             x = np.sum(inputs, axis=0)
             if op.centred:

@@ -31,7 +31,7 @@ LONGEST_ON_LOOP = 0.001
 
 class Awaited(Protocol):
     deadline: float
-    on_settled: Callable[[], None] | None
+    on_settled: Callable[[], object] | None
 
     @property
     def settled(self) -> bool: ...

@@ -27,7 +27,7 @@ class Job(Sequence, ABC):
         self.deadline = deadline
         self.over = False  # it is done, has failed, or its caller has left
         self.error: Exception | None = None
-        self.on_settled: Callable[[], None] | None = None
+        self.on_settled: Callable[[], object] | None = None
 
     @property
     def settled(self) -> bool:
