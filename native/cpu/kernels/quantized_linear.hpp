@@ -166,6 +166,9 @@ void linear_on_vectors(const LinearStep& step, const Task& task, Span rows, Span
   for (int panel = panels.begin; panel < panels.end; ++panel) {
     const byte* weights = panel_at(step, panel);
     Prefetcher prefetcher{weights + ahead, panel_at(step, panel + 1) + ahead, prefetch_lines};
+    // The weights have pushed the bias out to memory since the last step.
+    const float* bias = step.bias + step.first_column + panel * kStrip;
+    __builtin_prefetch(bias), __builtin_prefetch(bias + kStrip - 1);
     for (int first = rows.begin; first < rows.end; first += kBlockRows) {
       const int height = least(kBlockRows, rows.end - first);
       for (int row = 0; row < height; row += kPass) {
