@@ -11,7 +11,7 @@ add_subdirectory(native/guest)
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
-nanobind_add_module(_native native/cpu/module.cpp)
+nanobind_add_module(_native native/cpu/module.cpp native/cpu/eager.cpp)
 target_link_libraries(_native PRIVATE crosslane_cpu)
 install(TARGETS _native LIBRARY DESTINATION crosslane/backends/cpu)
 

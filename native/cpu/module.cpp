@@ -13,6 +13,7 @@
 #include "../clock.hpp"
 #include "../unlocked.hpp"
 #include "../view.hpp"
+#include "eager.hpp"
 #include "isa.hpp"
 #include "lane.hpp"
 #include "offline_lane.hpp"
@@ -254,6 +255,7 @@ NB_MODULE(_native, m) {
       .def("finish", &BoundForward::finish);
   bind_lane<Lane, ThreadPool>(m, "Lane", "ThreadPool").def("stand_by", &Lane::stand_by);
   bind_lane<OfflineLane, OfflinePool>(m, "OfflineLane", "OfflinePool");
+  bind_eager(m);
 }
 
 }  // namespace crosslane

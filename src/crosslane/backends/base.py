@@ -59,7 +59,8 @@ class Lane(ABC):
         self.max_sequences = max_sequences
         self.max_length = program.max_length
         self.table_sizes = program.table_sizes
-        self._input = program.input
+        self.form = program.form
+        self._input, self._by_item = program.input, program.output.rows is Rows.PIXELS
         self._locks = [Lock() for _ in range(ports)]
         self._closed = False
         _lanes.add(self)
@@ -70,7 +71,10 @@ class Lane(ABC):
         return tokens
 
     def run(self, batch: Batch, rows: Floats | None = None) -> Floats:
-        """Return the Program's output as a new array. `rows` is its Input, if it has one."""
+        """Return the Program's output as a new array. `rows` is its Input, if it has one.
+
+        An item's pixels come side by side, in one row.
+        """
         return self.run_timed(batch, rows)[0]
 
     def run_timed(self, batch: Batch, rows: Floats | None = None) -> tuple[Floats, Timing]:
@@ -93,6 +97,8 @@ class Lane(ABC):
             if self._closed:
                 raise CrosslaneError("the model is closed; load it again")
             out, launched, started, ended = self._forward(batch, rows, port)
+        if self._by_item:
+            out = out.reshape(sequences, -1)
         return out, Timing(called, launched, started, ended, time.monotonic())
 
     def check(self, batch: Batch) -> None:
@@ -102,6 +108,8 @@ class Lane(ABC):
             raise InputError("a batch's offsets must span its tokens")
         if shortest < 1 or longest > self.max_length:
             raise InputError(f"a sequence holds 1 to {self.max_length} tokens")
+        if self.form is not None or batch.items is not None:
+            self._check_items(batch, shortest)
         sizes = self.table_sizes
         if sizes and (id_ >= sizes[0] or type_ >= sizes[1] or position >= sizes[2]):
             kinds = zip(
@@ -118,6 +126,12 @@ class Lane(ABC):
             if fault := batch.fault(self.pages, self.max_sequences):
                 raise InputError(fault)
 
+    def least_batch(self) -> Batch:
+        """The smallest that it can run."""
+        if self.form is None:
+            return Batch.of([[0]])
+        return Batch.of_items(np.zeros((1, self.form.size), self.form.dtype), self.max_length)
+
     def stand_by(self, seconds: float) -> None:  # noqa: B027
         """Spend idle time, for this long, on being ready for a query at once."""
 
@@ -132,6 +146,22 @@ class Lane(ABC):
             if not self._closed:
                 self._closed = True
                 self._release()
+
+    def _check_items(self, batch: Batch, shortest: int) -> None:
+        form, items = self.form, batch.items
+        if form is None:
+            raise InputError("this model takes tokens, not items")
+        if (
+            items is None
+            or items.dtype != form.dtype
+            or items.shape != (batch.sequence_count, form.size)
+            or not (items.flags.c_contiguous and items.flags.aligned)
+            or shortest != self.max_length
+        ):
+            raise InputError(
+                f"this model takes contiguous items of {form.size} {form.dtype.__name__}, "
+                f"of {self.max_length} tokens each"
+            )
 
     @abstractmethod
     def _forward(self, batch: Batch, rows: Floats | None, port: int) -> Worked: ...

@@ -11,7 +11,7 @@ import numpy as np
 
 from crosslane.backends import Backend, Lane
 from crosslane.caches import CacheFile
-from crosslane.program import Batch, Floats, Linear, Program, Rows, Stored, Timing
+from crosslane.program import Batch, Conv, Floats, Linear, Program, Rows, Stored, Timing
 from crosslane.scheduling import Profile, Shape
 from crosslane.scheduling.contention import NOISE
 from crosslane.scheduling.cost import IDLE_SECONDS, Points
@@ -29,8 +29,14 @@ _MAX_AGE = 7 * 86400  # seconds, so that a bad Profile that went unnoticed does 
 
 
 def sample_batch(lane: Lane, tokens: int, seed: int = 0) -> Batch:
-    """So many random tokens, in sequences of 16 to 128."""
+    """So many random tokens, in sequences of 16 to 128. Or as many items as that is, from one."""
     random = np.random.default_rng([seed, tokens])
+    if lane.form is not None:
+        shape = max(tokens // lane.max_length, 1), lane.form.size
+        items = random.integers(256, size=shape, dtype=np.uint8)
+        if lane.form.dtype is np.uint8:
+            return Batch.of_items(items, lane.max_length)
+        return Batch.of_items(np.asarray(items / np.float32(128) - 1), lane.max_length)
     lengths = np.minimum(random.integers(16, 129, tokens), lane.max_length)
     ends = np.cumsum(lengths)
     ids = random.integers((lane.table_sizes or (2**15,))[0], size=tokens)
@@ -42,7 +48,7 @@ def calibrate(lane: Lane, program: Program, shape: Shape) -> tuple[Profile, bool
     samples: dict[int, tuple[Batch, Floats | None]] = {}
     sweeps: dict[int, list[list[Timing]]] = {}
     began, cpu_began = time.monotonic(), time.thread_time()
-    tokens = min(_SMALLEST, lane.max_tokens)
+    tokens = min(max(_SMALLEST, lane.least_batch().token_count), lane.max_tokens)
     while tokens not in samples:
         batch = sample_batch(lane, tokens).split(tokens, lane.max_sequences)[0]
         samples[tokens] = batch, _sample_rows(program, batch)
@@ -81,6 +87,8 @@ class ProfileCache:
         ops: list[object] = [
             (type(op).__name__, op.out.rows.name, op.out.width) for op in program.ops
         ]
+        ops += (op.out.grid for op in program.ops if op.out.rows is Rows.PIXELS)
+        ops += (op.weight.shape for op in program.ops if isinstance(op, Conv))
         matrices = (op.weight for op in program.ops if isinstance(op, Linear))
         ops += (slab.format.name for m in matrices if isinstance(m, Stored) for slab in m.slabs)
         key = backend.hardware, backend.precision, ops, program.max_length, max_tokens

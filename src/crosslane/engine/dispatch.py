@@ -20,7 +20,6 @@ from crosslane.scheduling import Plan, Request, Run, Scheduler, Station
 log = logging.getLogger("crosslane")
 
 _IDLE_LIFE = 60.0  # seconds, after which a thread with nothing to do ends
-_PROBE = Batch.of([[0]])
 
 
 @dataclass
@@ -119,7 +118,8 @@ class Engine:
             if run.step:
                 batch, places, rows = run.carried
             else:
-                batch = Batch.joined([piece.batch for piece in run.pieces] or [_PROBE])
+                batches = [piece.batch for piece in run.pieces] or [stage.lane.least_batch()]
+                batch = Batch.joined(batches)
                 (batch, places), rows = batch.distinct(), None
                 run.tokens, run.sequences = batch.token_count, batch.sequence_count
             if plan.ready_until > plan.last_ended:

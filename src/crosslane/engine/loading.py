@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from functools import partial
 from types import EllipsisType
 
 from crosslane.architectures import build_decoder, build_encoder, generates
@@ -13,12 +14,13 @@ from crosslane.engine.generation.generator import Generator
 from crosslane.engine.generation.loops import Loops
 from crosslane.engine.generation.model import GeneratingModel
 from crosslane.engine.generation.placing import Placement, place
+from crosslane.engine.graphs import is_graph
 from crosslane.engine.interface import Interface
 from crosslane.engine.model import Model
 from crosslane.engine.planning import deploy
 from crosslane.errors import InputError
 from crosslane.preemption.gates import set_floor
-from crosslane.program import Format
+from crosslane.program import Format, Program
 
 DEFAULT_MAX_QUEUE = 2**22  # tokens: 50 MB of them
 _QUANTIZED = {"q8_0": Format.Q8_0, "q4_0": Format.Q4_0}
@@ -114,6 +116,11 @@ def open_model(
         gpu_layers=gpu_layers,
         shares=shares,
     )
+    if is_graph(name_or_path):
+        from crosslane.engine.graphs.loading import open_graph  # imports onnx
+
+        deployed = partial(devices.deploy, plan=plan, max_queue=max_queue, keep_all=keep_all)
+        return open_graph(name_or_path, revision, quantize, deployed)
     checkpoint = open_checkpoint(name_or_path, revision)
     name = os.fspath(name_or_path)
     if not generates(checkpoint):
@@ -150,13 +157,18 @@ class Devices:
     def take(
         self, name: str, checkpoint: Checkpoint, plan: str, max_queue: int, keep_all: bool = False
     ) -> tuple[Deployment, Interface]:
-        self._placement.refuse(name)
         program, signature = build_encoder(checkpoint, self._quantize)
-        options = {"may_skip": self._may_skip, "keep_all": keep_all}
-        backends = backends_for(program, self._backends, *self._asked)
-        deployment = deploy(name, program, backends, plan, max_queue, **options)
+        deployment = self.deploy(name, program, plan, max_queue, keep_all)
         precision = deployment.backends[0].precision
         return deployment, Interface(name, precision, signature, checkpoint.modules)
+
+    def deploy(
+        self, name: str, program: Program, plan: str, max_queue: int, keep_all: bool = False
+    ) -> Deployment:
+        self._placement.refuse(name)
+        options = {"may_skip": self._may_skip, "keep_all": keep_all}
+        backends = backends_for(program, self._backends, *self._asked)
+        return deploy(name, program, backends, plan, max_queue, **options)
 
     def take_generator(
         self, name: str, checkpoint: Checkpoint, plan: str, max_queue: int

@@ -14,6 +14,7 @@ from crosslane.engine.deployment import Deployment
 from crosslane.engine.feeding import BRIEF, feed, is_query
 from crosslane.engine.generation.generator import Generator
 from crosslane.engine.generation.methods import Generating
+from crosslane.engine.graphs.methods import Running
 from crosslane.engine.interface import Interface, Task
 from crosslane.engine.offloading import Pack, pack_slice
 from crosslane.engine.packing import Packed, Packer
@@ -31,7 +32,7 @@ from crosslane.scheduling.work import NEVER
 _MOST = 2**31
 
 
-class Model(Generating):
+class Model(Generating, Running):
     """A model on its devices, made by `crosslane.load`.
 
     Any number of threads and event loops may call it, and their texts share batches. A call that

@@ -2,6 +2,7 @@
 
 The CPU runs the whole Program, and so does each other device. With each other device there are
 also two mixed plans: the CPU's front and then that device, and that device and then the CPU's tail.
+A model of items has none: its front is pixels, which are larger once they are floats.
 """
 
 from collections.abc import Callable
@@ -85,7 +86,7 @@ def deploy(
 
     `keep_all` is for a survey: it calibrates afresh, and keeps the plans that lose.
     """
-    names = _plan_names(backends)
+    names = _plan_names(backends, mixed=program.form is None)
     wanted = _matching(forced, names)
     used = {device for plan in wanted for device in plan.split("+")} | {"cpu"}
     backends = [backend for backend in backends if backend.device in used]
@@ -137,9 +138,9 @@ def _offline(name: str, sites: list[_Site], chosen: list[str], max_queue: int) -
     return Deployment(name, backends, lanes, plans, fallbacks, [], max_queue, None)
 
 
-def _plan_names(backends: list[Backend]) -> list[str]:
+def _plan_names(backends: list[Backend], mixed: bool) -> list[str]:
     devices = [backend.device for backend in backends]
-    beside_cpu = devices[:-1] if "cpu" in devices else []
+    beside_cpu = devices[:-1] if mixed and "cpu" in devices else []
     return [*devices, *(name for d in beside_cpu for name in (f"cpu+{d}", f"{d}+cpu"))]
 
 
@@ -185,7 +186,7 @@ def _layouts(program: Program, whole_sites: list[_Site], site: Callable[..., _Si
     layouts = {each.backend.device: [each] for each in whole_sites}
     wholes = {each.backend: each.whole for each in whole_sites}
     *others, cpu = wholes
-    if cpu.device != "cpu":
+    if cpu.device != "cpu" or program.form is not None:
         return layouts
     for other in others:
         for order, at in (((cpu, other), front_cut(program)), ((other, cpu), tail_cut(program))):

@@ -94,7 +94,7 @@ def _engine_time() -> tuple[float, float]:
     builder, table = Builder(max_length=128), np.zeros((1024, 1), np.float32)
     builder.embed(table, table)
     deployment = deploy("idle", builder.build(), [_Idle()], "auto", max_queue=1)
-    batches = Batch.of([[0]]), sample_batch(deployment.lanes[0], _IDLE_TOKENS)
+    batches = deployment.lanes[0].least_batch(), sample_batch(deployment.lanes[0], _IDLE_TOKENS)
     least, most = (median(_time(deployment, batch, None)) for batch in batches)
     return least, max(most - least, 0) / _IDLE_TOKENS
 

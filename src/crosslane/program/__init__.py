@@ -1,24 +1,36 @@
 """What a model computes, and the batches it computes on: plain data, with no I/O."""
 
 from crosslane.program.batch import Batch, Ints, Timing
+from crosslane.program.builder import Builder
+from crosslane.program.item_builder import ItemBuilder
+from crosslane.program.items import Form, Grid, Items, Window
 from crosslane.program.ops import (
     HEAD_MULTIPLE,
     Activation,
     Attention,
+    Conv,
     Embed,
+    Feed,
+    Flatten,
     Input,
+    ItemOp,
+    Join,
     Linear,
     Lookup,
     Norm,
     Op,
+    Patches,
     Pick,
     Pool,
     Pooling,
     Rope,
     Rows,
+    Scale,
+    Softmax,
     Value,
+    WindowPool,
 )
-from crosslane.program.program import Builder, Program
+from crosslane.program.program import Program
 from crosslane.program.step import PAGE_TOKENS, Step, Stretch
 from crosslane.program.stored import Floats, Format, Slab, Stored, Weight, floats
 
@@ -29,27 +41,41 @@ __all__ = [
     "Attention",
     "Batch",
     "Builder",
+    "Conv",
     "Embed",
+    "Feed",
+    "Flatten",
     "Floats",
+    "Form",
     "Format",
+    "Grid",
     "Input",
     "Ints",
+    "ItemBuilder",
+    "ItemOp",
+    "Items",
+    "Join",
     "Linear",
     "Lookup",
     "Norm",
     "Op",
+    "Patches",
     "Pick",
     "Pool",
     "Pooling",
     "Program",
     "Rope",
     "Rows",
+    "Scale",
     "Slab",
+    "Softmax",
     "Step",
     "Stored",
     "Stretch",
     "Timing",
     "Value",
     "Weight",
+    "Window",
+    "WindowPool",
     "floats",
 ]

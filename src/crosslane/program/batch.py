@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crosslane.program._rows import first_copies
+from crosslane.program.items import Items
 
 Ints = NDArray[np.int32]
 
@@ -19,16 +20,21 @@ class Batch:
              types        0    0   0 |   0    0   0   0
              positions    0    1   2 |   0    1   2   3
     offsets               0              3                7
+
+    For a Program that takes items, sequence i is row i of `items`, and its tokens are zeros.
     """
 
-    __slots__ = ("offsets", "pool_from", "sequence_count", "token_count", "tokens")
+    __slots__ = ("items", "offsets", "pool_from", "sequence_count", "token_count", "tokens")
 
-    def __init__(self, tokens: Ints, offsets: Ints, pool_from: int = 0) -> None:
+    def __init__(
+        self, tokens: Ints, offsets: Ints, pool_from: int = 0, items: Items | None = None
+    ) -> None:
         self.tokens = tokens  # [3, token count], each row contiguous
         self.offsets = offsets  # [sequence count + 1], from 0
         # Pool starts at this token of each sequence, or at its last if the sequence is shorter.
         # Some models keep their prompt out of the mean this way.
         self.pool_from = pool_from
+        self.items = items
         self.token_count: int = tokens.shape[1]
         self.sequence_count = len(offsets) - 1
 
@@ -46,6 +52,12 @@ class Batch:
         return cls(tokens, offsets)
 
     @classmethod
+    def of_items(cls, items: Items, length: int) -> Self:
+        """`length` is the Program's `max_length`."""
+        tokens = np.zeros((3, len(items) * length), np.int32)
+        return cls(tokens, np.arange(len(items) + 1, dtype=np.int32) * length, 0, items)
+
+    @classmethod
     def joined(cls, batches: Sequence[Self]) -> Self:
         """One after another. They must pool from the same token."""
         if len(batches) == 1:
@@ -58,7 +70,9 @@ class Batch:
             else:
                 offsets += (batch.offsets[1:] + start).tolist()
         tokens = np.concatenate([batch.tokens for batch in batches], axis=1)
-        return cls(tokens, np.array(offsets, np.int32), batches[0].pool_from)
+        parts = [batch.items for batch in batches if batch.items is not None]
+        items = np.concatenate(parts) if parts else None
+        return cls(tokens, np.array(offsets, np.int32), batches[0].pool_from, items)
 
     @property
     def lengths(self) -> Ints:
@@ -68,11 +82,14 @@ class Batch:
         """Sequences `start` to `stop`, sharing this batch's tokens."""
         offsets = self.offsets[start : stop + 1]
         tokens = self.tokens[:, offsets[0] : offsets[-1]]
-        return type(self)(tokens, offsets - offsets[0], self.pool_from)
+        items = None if self.items is None else self.items[start:stop]
+        return type(self)(tokens, offsets - offsets[0], self.pool_from, items)
 
     def distinct(self) -> tuple[Self, NDArray[np.intp] | None]:
         """Leave out repeated sequences. If there were any, also say where each one now is."""
-        if self.sequence_count == 1 or not (firsts := first_copies(self.tokens, self.offsets)):
+        if self.sequence_count == 1 or self.items is not None:
+            return self, None
+        if not (firsts := first_copies(self.tokens, self.offsets)):
             return self, None
         kept, lengths = np.arange(self.sequence_count) == firsts, self.lengths
         tokens = np.compress(np.repeat(kept, lengths), self.tokens, axis=1)

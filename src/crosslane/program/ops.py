@@ -1,8 +1,9 @@
-"""The fused ops that a Program is made of. `backends/reference.py` gives each its meaning."""
+"""The fused ops that a Program is made of. `backends/reference/` gives each its meaning."""
 
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from crosslane.program.items import Grid, Window
 from crosslane.program.stored import Floats, Stored, Weight
 
 # Attention heads are a whole number of matrix tiles wide. A model pads narrower ones with zeros.
@@ -15,6 +16,7 @@ class Rows(Enum):
     TOKENS = auto()
     SEQUENCES = auto()
     PICKS = auto()  # the tokens that a Step picks
+    PIXELS = auto()  # of each item in turn, in reading order. The columns are the channels.
 
 
 class Activation(Enum):
@@ -24,6 +26,11 @@ class Activation(Enum):
     RELU = auto()
     SILU = auto()
     TANH = auto()
+    SIGMOID = auto()
+    RELU6 = auto()
+    HARD_SWISH = auto()
+    MISH = auto()
+    MISH_SLOPE = auto()  # its derivative
 
 
 class Pooling(Enum):
@@ -41,6 +48,15 @@ class Value:
 
     rows: Rows
     width: int
+    grid: Grid = (1, 1)  # of each item's pixels
+
+    @property
+    def pixels(self) -> int:
+        return self.grid[0] * self.grid[1]
+
+    def alike(self, width: int | None = None) -> "Value":
+        """Another value with the same rows."""
+        return Value(self.rows, width or self.width, self.grid)
 
 
 @dataclass(frozen=True, eq=False)
@@ -196,4 +212,132 @@ class Pick:
         return (self.x,)
 
 
-Op = Embed | Lookup | Input | Norm | Linear | Rope | Attention | Pool | Pick
+@dataclass(frozen=True, eq=False)
+class Feed:
+    """out = (each item's numbers, from `offset` on) * scale + shift
+
+    They come pixel by pixel or, if `planar`, channel by channel.
+    """
+
+    out: Value
+    offset: int
+    planar: bool
+    scale: Floats  # [width]
+    shift: Floats  # [width]
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        return ()
+
+
+@dataclass(frozen=True, eq=False)
+class Conv:
+    """out = activation(the sum over the window's taps of x @ weight.T + bias + residual)
+
+    Padding is zeros. The channels are in `groups` equal runs, each of which sees only its own.
+    """
+
+    out: Value
+    x: Value
+    weight: Floats  # [out.width, *window.size, x.width / groups]
+    bias: Floats  # [out.width]
+    window: Window
+    groups: int
+    activation: Activation
+    residual: Value | None = None
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        return (self.x,) if self.residual is None else (self.x, self.residual)
+
+
+@dataclass(frozen=True, eq=False)
+class WindowPool:
+    """out = the MAX or the MEAN of the window's taps that are inside the grid.
+
+    With `counts_padding`, a mean divides by all the taps.
+    """
+
+    out: Value
+    x: Value
+    window: Window
+    mode: Pooling
+    counts_padding: bool = False
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        return (self.x,)
+
+
+@dataclass(frozen=True, eq=False)
+class Scale:
+    """out = activation(x * scale + shift + residual) * gate
+
+    A gate with one pixel for each item serves all of that item's pixels.
+    """
+
+    out: Value
+    x: Value
+    scale: Floats  # [width]
+    shift: Floats  # [width]
+    activation: Activation
+    residual: Value | None = None
+    gate: Value | None = None
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        return tuple(value for value in (self.x, self.residual, self.gate) if value is not None)
+
+
+@dataclass(frozen=True, eq=False)
+class Softmax:
+    """Over each row. With `log`, its logarithm."""
+
+    out: Value
+    x: Value
+    log: bool
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        return (self.x,)
+
+
+@dataclass(frozen=True, eq=False)
+class Join:
+    """out = the columns of `parts`, side by side"""
+
+    out: Value
+    parts: tuple[Value, ...]
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        return self.parts
+
+
+@dataclass(frozen=True, eq=False)
+class Flatten:
+    """out = each item's pixels, side by side in one row: of SEQUENCES, or of one pixel"""
+
+    out: Value
+    x: Value
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        return (self.x,)
+
+
+@dataclass(frozen=True, eq=False)
+class Patches:
+    """An item's tokens are `table`, with its pixels added to the last of them."""
+
+    out: Value
+    x: Value
+    table: Floats  # [max_length, width]
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        return (self.x,)
+
+
+ItemOp = Feed | Conv | WindowPool | Scale | Softmax | Join | Flatten | Patches  # only for items
+Op = Embed | Lookup | Input | Norm | Linear | Rope | Attention | Pool | Pick | ItemOp

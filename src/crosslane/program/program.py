@@ -1,36 +1,24 @@
-"""The Program, and the Builder that a model definition writes it with."""
+"""The Program: a model as a list of ops."""
 
 from dataclasses import dataclass
 
-import numpy as np
-
-from crosslane.program.ops import (
-    HEAD_MULTIPLE,
-    Activation,
-    Attention,
-    Embed,
-    Input,
-    Linear,
-    Lookup,
-    Norm,
-    Op,
-    Pick,
-    Pool,
-    Pooling,
-    Rope,
-    Rows,
-    Value,
-)
-from crosslane.program.stored import Floats, Stored, Weight
+from crosslane.program.items import Form
+from crosslane.program.ops import Attention, Conv, Embed, Input, Linear, Lookup, Op, Rows, Value
+from crosslane.program.stored import Stored
 
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """Ops in the order that they run: an Embed, a Lookup or an Input first, and the result last."""
+    """Ops in the order that they run: one with no inputs first, and the result last.
+
+    If it has a `form`, each sequence of a batch is an item of that form, which counts as exactly
+    `max_length` tokens. So items are queued, costed and batched as texts are.
+    """
 
     ops: tuple[Op, ...]
     max_length: int  # of one sequence, in tokens
     paged: bool = False  # it runs Steps, and its Attentions keep a cache
+    form: Form | None = None
 
     @property
     def output(self) -> Value:
@@ -57,140 +45,19 @@ class Program:
         attentions = (op for op in self.ops if self.paged and isinstance(op, Attention))
         return sum(2 * op.kv_heads * op.head_width for op in attentions)
 
+    def rows_of_each(self, value: Value) -> int:
+        """How many rows of it an item, or the longest sequence, has."""
+        return self.max_length if value.rows is Rows.TOKENS else value.pixels
+
+    def products(self, op: Op) -> float:
+        """The op's multiplications by weights, for each token. A head's are too few to count."""
+        if not isinstance(op, Linear | Conv) or op.out.rows is Rows.SEQUENCES:
+            return 0
+        if op.out.rows is Rows.PIXELS:
+            return op.weight.size * op.out.pixels / self.max_length
+        return op.weight.size
+
     @property
     def is_quantized(self) -> bool:
         weights = (op.weight for op in self.ops if isinstance(op, Linear))
         return any(isinstance(weight, Stored) and weight.is_quantized for weight in weights)
-
-
-class Builder:
-    """Appends ops and checks their shapes, so that no kernel has to."""
-
-    def __init__(self, max_length: int, paged: bool = False) -> None:
-        self._max_length, self._paged = max_length, paged
-        self._ops: list[Op] = []
-
-    def embed(self, words: Floats, positions: Floats, types: Floats | None = None) -> Value:
-        width = words.shape[1]
-        if types is None:
-            types = np.zeros((1, width), np.float32)
-        tables = (_weight(table, len(table), width) for table in (words, types, positions))
-        return self._add(Embed(Value(Rows.TOKENS, width), *tables))
-
-    def lookup(self, words: Stored) -> Value:
-        if len(words.slabs) != 1:
-            raise ValueError("a table of words has one format")
-        return self._add(Lookup(Value(Rows.TOKENS, words.shape[1]), words))
-
-    def norm(
-        self, x: Value, weight: Floats, bias: Floats, epsilon: float, residual: Value | None = None
-    ) -> Value:
-        _require_like(x, residual)
-        weight, bias = _weight(weight, x.width), _weight(bias, x.width)
-        return self._add(Norm(Value(x.rows, x.width), x, residual, weight, bias, epsilon))
-
-    def rms_norm(self, x: Value, weight: Floats, epsilon: float) -> Value:
-        weight, bias = _weight(weight, x.width), np.zeros(x.width, np.float32)
-        return self._add(Norm(Value(x.rows, x.width), x, None, weight, bias, epsilon, False))
-
-    def linear(
-        self,
-        x: Value,
-        weight: Weight,
-        bias: Floats | None = None,
-        activation: Activation = Activation.NONE,
-        *,
-        gate: Value | None = None,
-        residual: Value | None = None,
-    ) -> Value:
-        width = len(weight)
-        bias = np.zeros(width, np.float32) if bias is None else _weight(bias, width)
-        if not isinstance(weight, Stored):
-            weight = _weight(weight, width, x.width)
-        elif any(slab.width != x.width for slab in weight.slabs):
-            raise ValueError(f"expected a weight of shape {width, x.width}, not {weight.shape}")
-        elif any(slab.rows % HEAD_MULTIPLE for slab in weight.slabs[:-1]):
-            raise ValueError(f"only the last slab may end between multiples of {HEAD_MULTIPLE}")
-        out = Value(x.rows, width)
-        _require_like(out, gate, residual)
-        return self._add(Linear(out, x, weight, bias, activation, gate, residual))
-
-    def rope(
-        self,
-        qkv: Value,
-        heads: int,
-        kv_heads: int,
-        frequencies: Floats,
-        magnitude: float = 1.0,
-        norms: Floats | None = None,
-        epsilon: float = 0.0,
-    ) -> Value:
-        width = _head_width(qkv, heads, kv_heads)
-        frequencies = _weight(frequencies, width // 2)
-        norms = None if norms is None else _weight(norms, 2, width)
-        out = Value(Rows.TOKENS, qkv.width)
-        return self._add(Rope(out, qkv, heads, kv_heads, frequencies, magnitude, norms, epsilon))
-
-    def attention(
-        self,
-        qkv: Value,
-        heads: int,
-        scale: float,
-        distance_bias: Floats | None = None,
-        *,
-        kv_heads: int | None = None,
-        behind: int | None = None,
-        ahead: int | None = None,
-    ) -> Value:
-        kv_heads = kv_heads or heads
-        out = Value(Rows.TOKENS, heads * _head_width(qkv, heads, kv_heads))
-        if self._paged and (ahead != 0 or distance_bias is not None):
-            raise ValueError("attention over a cache is causal, and has no bias")
-        if min(behind or 0, ahead or 0) < 0:
-            raise ValueError("a token must see itself")
-        if distance_bias is not None:
-            distance_bias = _weight(distance_bias, heads, 2 * self._max_length - 1)
-        # A reach as long as any sequence is no limit.
-        behind = None if behind is None or behind >= self._max_length else behind
-        ahead = None if ahead is None or ahead >= self._max_length else ahead
-        return self._add(Attention(out, qkv, heads, scale, distance_bias, kv_heads, behind, ahead))
-
-    def pool(self, x: Value, *modes: Pooling) -> Value:
-        if x.rows is not Rows.TOKENS or not modes:
-            raise ValueError("pooling takes token rows and at least one mode")
-        return self._add(Pool(Value(Rows.SEQUENCES, x.width * len(modes)), x, modes))
-
-    def pick(self, x: Value) -> Value:
-        if x.rows is not Rows.TOKENS or not self._paged:
-            raise ValueError("picking takes token rows, in a paged program")
-        return self._add(Pick(Value(Rows.PICKS, x.width), x))
-
-    def build(self) -> Program:
-        return Program(tuple(self._ops), self._max_length, self._paged)
-
-    def _add(self, op: Op) -> Value:
-        if isinstance(op, Embed | Lookup) == bool(self._ops):
-            raise ValueError("a program has one Embed or Lookup, as its first op")
-        self._ops.append(op)
-        return op.out
-
-
-def _require_like(value: Value, *others: Value | None) -> None:
-    for other in others:
-        if other is not None and (other.rows, other.width) != (value.rows, value.width):
-            raise ValueError(f"cannot combine {other} with {value}")
-
-
-def _head_width(qkv: Value, heads: int, kv_heads: int) -> int:
-    count = heads + 2 * kv_heads
-    if qkv.rows is not Rows.TOKENS or qkv.width % (count * HEAD_MULTIPLE) or heads % kv_heads:
-        raise ValueError(
-            f"{qkv} is not {heads} + 2 x {kv_heads} heads of a multiple of {HEAD_MULTIPLE}"
-        )
-    return qkv.width // count
-
-
-def _weight(array: Floats, *shape: int) -> Floats:
-    if array.shape != shape:
-        raise ValueError(f"expected a weight of shape {shape}, not {array.shape}")
-    return np.ascontiguousarray(array, np.float32)

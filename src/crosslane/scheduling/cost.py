@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Self
 
-from crosslane.program import Attention, Linear, Program, Rows, Timing
+from crosslane.program import Attention, Program, Rows, Timing
 
 # A device that has been idle for longer has parked its threads or lowered its clocks.
 IDLE_SECONDS = 0.001
@@ -29,7 +29,7 @@ class Shape:
     """Turns a batch's counts into the work that a lane does, and the bytes that cross its link."""
 
     padded: Callable[[int], int]
-    flops: int  # for each token, in the Linears
+    flops: int  # for each token, in the multiplies by weights
     attention: float  # a token's extra work, for each token in its sequence
     token_bytes: int
     sequence_bytes: int
@@ -37,15 +37,18 @@ class Shape:
     @classmethod
     def of(cls, program: Program, padded: Callable[[int], int]) -> Self:
         on_tokens = [op for op in program.ops if op.out.rows is Rows.TOKENS]
-        flops = sum(2 * op.weight.size for op in on_tokens if isinstance(op, Linear))
+        flops = round(2 * sum(map(program.products, program.ops)))
         # A causal token sees half of its sequence. Windows are left to the live corrections.
         attentions = (op for op in on_tokens if isinstance(op, Attention))
         attention = sum((2 if op.ahead == 0 else 4) * op.out.width for op in attentions)
-        crossing = {Rows.TOKENS: 12, Rows.SEQUENCES: 4}
+        token_bytes, sequence_bytes = 12, 4 + (program.form.bytes if program.form else 0)
         for value in filter(None, (program.input, program.output)):
-            crossing[value.rows] += 4 * value.width
+            if value.rows is Rows.TOKENS:
+                token_bytes += 4 * value.width
+            else:
+                sequence_bytes += 4 * value.width * value.pixels
         share = _ATTENTION_SLOWNESS * attention / max(flops, 1)
-        return cls(padded, flops, share, crossing[Rows.TOKENS], crossing[Rows.SEQUENCES])
+        return cls(padded, flops, share, token_bytes, sequence_bytes)
 
     def sizes(self, tokens: int, sequences: int) -> tuple[float, float]:
         work = self.padded(tokens) + self.attention * tokens * tokens / sequences

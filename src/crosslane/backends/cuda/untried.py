@@ -10,7 +10,7 @@ from crosslane.program import Attention, Linear, Lookup, Norm, Op, Pick, Program
 
 
 def without_gpus_if_untried(program: Program, backends: list[Backend]) -> list[Backend]:
-    if not (program.paged or any(map(_is_untried, program.ops))):
+    if not (program.paged or program.form or any(map(_is_untried, program.ops))):
         return backends
     gpus = [backend for backend in backends if backend.device.startswith("cuda")]
     for gpu in gpus:

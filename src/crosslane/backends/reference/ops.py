@@ -1,19 +1,15 @@
-"""The reference back end: each op in plain NumPy. It is the specification of the others."""
+"""Each op in plain NumPy."""
 
 import math
-import time
-from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
 
 import numpy as np
 
-from crosslane.backends.base import Backend, Device, Lane, Worked
-from crosslane.preemption._gate import Gate
-from crosslane.preemption.gates import gate_of
+from crosslane.backends.reference.activations import ACTIVATIONS
+from crosslane.backends.reference.items import evaluate_item_op
 from crosslane.program import (
     PAGE_TOKENS,
-    Activation,
     Attention,
     Batch,
     Embed,
@@ -33,27 +29,8 @@ from crosslane.program import (
     floats,
 )
 
-DEVICE = Device("reference", "NumPy, for checking results", "none", ("fp32",))
 
-
-class ReferenceBackend(Backend):
-    def __init__(self, precision: str = "auto") -> None:
-        self.device = self.station = self.hardware = DEVICE.name
-        self.precision = DEVICE.choose_precision(precision)
-        self.gate = gate_of(self.device)
-
-    def compile(self, program: Program, max_tokens: int | None = None) -> Lane:
-        return _ReferenceLane(program, max_tokens or 2048, self.gate, _Held(program, 0), False)
-
-    def compile_paged(self, program: Program, pages: int, max_tokens: int | None = None) -> Lane:
-        return _ReferenceLane(program, max_tokens or 256, self.gate, _Held(program, pages), False)
-
-    def compile_offline(self, program: Program, whole: Lane) -> Lane:
-        assert isinstance(whole, _ReferenceLane)
-        return _ReferenceLane(program, whole.max_tokens, self.gate, whole.held, offline=True)
-
-
-class _Held:
+class Held:
     """What a model's lanes share: its matrices in fp32, and the cache of each Attention."""
 
     def __init__(self, program: Program, pages: int) -> None:
@@ -68,37 +45,8 @@ class _Held:
                 self.caches[op] = np.zeros(shape, np.float32)
 
 
-class _ReferenceLane(Lane):
-    def __init__(
-        self, program: Program, max_tokens: int, gate: Gate, held: _Held, offline: bool
-    ) -> None:
-        super().__init__(program, max_tokens, max_sequences=max_tokens, pages=held.pages)
-        self._ops, self._gate, self.held, self._offline = program.ops, gate, held, offline
-
-    def _forward(self, batch: Batch, rows: Floats | None, _port: int) -> Worked:
-        inside = self._gate.watching if self._offline else self._gate.holding
-        return inside(partial(self._evaluate_all, batch, rows))
-
-    def _evaluate_all(self, batch: Batch, rows: Floats | None) -> Worked:
-        started = time.monotonic()
-        last_reader = {value: op for op in self._ops for value in op.inputs}
-        values: dict[Value, Floats] = {}
-        with np.errstate(all="ignore"):  # the engine reports a result that is not finite
-            for op in self._ops:
-                if self._offline:
-                    self._gate.pass_()
-                result = _evaluate(op, values, self.held, batch, rows)
-                values = {v: x for v, x in values.items() if last_reader.get(v) is not op}
-                values[op.out] = result.astype(np.float32, copy=False)
-        return values[self._ops[-1].out], started, started, time.monotonic()
-
-    def _release(self) -> None:
-        self._ops = ()
-        del self.held
-
-
-def _evaluate(
-    op: Op, values: dict[Value, Floats], held: _Held, batch: Batch, rows: Floats | None
+def evaluate(
+    op: Op, values: dict[Value, Floats], held: Held, batch: Batch, rows: Floats | None
 ) -> Floats:
     inputs = [values[value] for value in op.inputs]
     match op:
@@ -115,7 +63,7 @@ def _evaluate(
                 x -= x.mean(axis=1, keepdims=True)
             return np.asarray(_unit_rms(x, op.epsilon) * op.weight + op.bias)
         case Linear():
-            y = _ACTIVATIONS[op.activation](inputs[0] @ held.matrices[op].T + op.bias)
+            y = ACTIVATIONS[op.activation](inputs[0] @ held.matrices[op].T + op.bias)
             y = y if op.gate is None else y * values[op.gate]
             return y if op.residual is None else y + values[op.residual]
         case Rope():
@@ -136,6 +84,7 @@ def _evaluate(
                     for x in _sequences(inputs[0], batch)
                 ]
             )
+    return evaluate_item_op(op, values, batch)
 
 
 def _sequences(x: Floats, batch: Batch) -> list[Floats]:
@@ -204,17 +153,3 @@ def _pool(mode: Pooling, x: Floats, pool_from: int) -> Floats:
         case Pooling.WEIGHTED_MEAN:
             row = np.average(x, axis=0, weights=start + 1 + np.arange(len(x)))
     return np.asarray(row)
-
-
-_erf = np.vectorize(math.erf, otypes=[np.float32])
-
-_ACTIVATIONS: dict[Activation, Callable[[Floats], Floats]] = {
-    Activation.NONE: lambda x: x,
-    Activation.GELU: lambda x: x / 2 * (1 + _erf(x / math.sqrt(2))),
-    Activation.GELU_TANH: lambda x: (
-        x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
-    ),
-    Activation.RELU: lambda x: np.maximum(x, 0),
-    Activation.SILU: lambda x: x / (1 + np.exp(-x)),
-    Activation.TANH: np.tanh,
-}
