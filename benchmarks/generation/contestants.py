@@ -19,6 +19,7 @@ from benchmarks.generation.decoders import Decoder
 
 SHORT_PROMPT = 8
 _TRIES = 20
+_COPIED = 2**30  # bytes
 
 
 @dataclass(frozen=True)
@@ -196,4 +197,28 @@ class Floor:
     def _read(self, times: int = 4) -> float:
         start = time.perf_counter()
         list(self._pool.map(lambda part: [part.max() for _ in range(times)], self._parts))
+        return (time.perf_counter() - start) / times
+
+
+class GpuFloor:
+    """The same at the GPU's rate for a large copy, which counts what it reads and writes."""
+
+    def open(self, setup: Setup) -> str:
+        import torch
+
+        self._bytes = setup.decoder.size * setup.tokens
+        self._pair = torch.ones(2, _COPIED, dtype=torch.uint8, device=setup.device.split(",")[0])
+        return f"a copy moves about {self._bytes / self.decode() / 1e9:.0f} GB/s"
+
+    def decode(self) -> float:
+        return self._bytes / (2 * _COPIED) * min(self._copy() for _ in range(5))
+
+    def _copy(self, times: int = 20) -> float:
+        import torch
+
+        torch.cuda.synchronize(self._pair.device)
+        start = time.perf_counter()
+        for _ in range(times):
+            self._pair[0].copy_(self._pair[1])
+        torch.cuda.synchronize(self._pair.device)
         return (time.perf_counter() - start) / times

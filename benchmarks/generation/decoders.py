@@ -22,6 +22,7 @@ LLAMA_1B = {
     "max_position_embeddings": 131_072,
     "rope_theta": 500_000.0,
 }
+_FILE = "model.gguf"
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 
 
@@ -55,17 +56,15 @@ def _make(name: str, cache: Path) -> tuple[Path, Path | None]:
 
     model, _, mix = name.partition("-")
     home = cache / f"decoder-{model}"
-    if model == "smollm2":
-        folder = _download("config.json", "model.safetensors", *_TOKENIZER_FILES)
-    else:
+    if model == "1b":
         folder = cached(home / "checkpoint", lambda to: _write_random(to, LLAMA_1B))
-    whole = cached(home / "bf16", lambda to: convert(folder, to / "model.gguf", "smollm", "BF16"))
-    if mix == "bf16":
-        return whole / "model.gguf", folder
-    small = cached(
-        home / mix, lambda to: quantize(whole / "model.gguf", to / "model.gguf", mix.upper())
-    )
-    return small / "model.gguf", None
+        # Only its speed matters, so it does without llama.cpp's quantizer.
+        file = cached(home / mix, lambda to: convert(folder, to / _FILE, "smollm", mix.upper()))
+        return file / _FILE, folder if mix == "bf16" else None
+    folder = _download("config.json", "model.safetensors", *_TOKENIZER_FILES)
+    whole = cached(home / "bf16", lambda to: convert(folder, to / _FILE, "smollm", "BF16"))
+    small = cached(home / mix, lambda to: quantize(whole / _FILE, to / _FILE, mix.upper()))
+    return small / _FILE, None
 
 
 def _download(*files: str) -> Path:

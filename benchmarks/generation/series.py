@@ -78,7 +78,8 @@ class Series:
 
     def _entries(self, setup: Setup) -> list[_Entry]:
         if setup.device != "cpu":
-            return [_Entry(_OURS, "Ours", ("decode", "prefill"))]
+            floors = [_Entry(_FLOOR, "GpuFloor", ("decode",))] if "cuda" in setup.device else []
+            return [_Entry(_OURS, "Ours", ("decode", "prefill")), *floors]
         every = "decode", "prefill", "memory"
         entries = [
             _Entry(_OURS, "Ours", every),
@@ -136,16 +137,26 @@ class Series:
                 self.report.add(figures, self._targets(work, model, setup))
 
     def _targets(self, work: str, model: str, setup: Setup) -> list[Target]:
+        ours = Key(f"generation, {work}", model, _OURS)
+        if setup.device != "cpu":
+            return self._gpu_targets(ours) if work == "decode" and "cuda" in setup.device else []
         goals = {"decode": (1.0, _LLAMA), "prefill": (1.1, _LLAMA)}
         if setup.decoder.folder:  # these were set for matrix units
             has_amx = self.options.targets == "amx" or "amx_bf16" in cpu_flags()
             goals = {"decode": (0.7, _FLOOR), "prefill": (2.0, _TORCH)} if has_amx else {}
         goals["memory"] = _MOST_MEMORY, "the file"
-        if work not in goals or setup.device != "cpu":
+        if work not in goals:
             return []
-        (bound, rival), ours = goals[work], Key(f"generation, {work}", model, _OURS)
+        bound, rival = goals[work]
         rule = Rule.GROWTH if work == "memory" else Rule.SPEEDUP
         return [Target(ours, rule, bound, (ours._replace(contestant=rival),))]
+
+    def _gpu_targets(self, ours: Key) -> list[Target]:
+        if ours.model == "1b-bf16":
+            return [Target(ours, Rule.SPEEDUP, 0.5, (ours._replace(contestant=_FLOOR),))]
+        dense = ours._replace(model="1b-bf16")
+        has_rival = ours.model == "1b-q4_0" and dense in self.report.figures
+        return [Target(ours, Rule.SPEEDUP, 1.0, (dense,))] if has_rival else []
 
     def _batch(self, model: str, setup: Setup) -> None:
         counts = 1, self.options.sequences

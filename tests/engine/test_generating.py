@@ -17,6 +17,7 @@ from tests.engine.decoding import policy, prompt, until_pages_are_free
 from tests.engine.watching import PATIENCE, until
 from tests.tiny_decoders import CONTEXT, expected_logits
 
+GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 CHAT = [{"role": "user", "content": "what is under the blue lighthouse?"}]
 
 
@@ -33,7 +34,7 @@ def together(model, prompts, *args, **options):
     return asyncio.run(asyncio.wait_for(ask(), PATIENCE))
 
 
-@pytest.mark.parametrize("device", ["cpu", "reference"])
+@pytest.mark.parametrize("device", ["cpu", "reference", GPU])
 def test_tokens_from_the_cache_are_those_of_a_whole_pass(decoder, decoder_folder, device):
     model, ids = decoder(device), prompt(40)
     made = model.generate(ids, 60, logprobs=0)
@@ -88,7 +89,7 @@ def test_sequences_that_share_steps_and_evict_each_other_get_what_they_get_alone
         until_pages_are_free(model)
 
 
-@pytest.mark.parametrize("device", ["cpu", "reference"])
+@pytest.mark.parametrize("device", ["cpu", "reference", GPU])
 def test_a_sequence_is_evicted_while_the_gate_holds_its_step(decoder, lanes, spawn, device):
     model, roomy = decoder(device, pages=32), decoder()
     bulk, query = [prompt(195, 1), *(prompt(165, seed) for seed in (2, 3, 4))], prompt(250, 9)
@@ -139,6 +140,8 @@ def test_a_sequence_is_evicted_while_the_gate_holds_its_step(decoder, lanes, spa
         {"device": "reference", "gpu_layers": 1},
         {"device": "cpu,reference", "shares": [1, 1]},
         {"device": "reference,cpu", "shares": (1, 2.5)},
+        pytest.param({"device": "cuda", "gpu_layers": 1}, marks=pytest.mark.gpu),
+        pytest.param({"device": "cuda,cpu", "shares": [1, 1]}, marks=pytest.mark.gpu),
     ],
     ids=str,
 )
@@ -153,7 +156,17 @@ def test_a_split_model_gives_what_a_whole_one_does(decoder, lanes, split, priori
         assert_same(*pair)
     np.testing.assert_allclose(model.logprobs(prompts[2], priority=priority), scores, atol=2e-4)
     assert set(lanes.ran) == {"cpu", "gpu"}
-    assert {lane.device for lane in model.status().lanes} == {"cpu", "reference"}
+    other = "cuda:0" if "cuda" in split["device"] else "reference"
+    assert {lane.device for lane in model.status().lanes} == {"cpu", other}
+
+
+@pytest.mark.parametrize("device", ["reference", GPU])
+def test_a_layer_split_works_at_each_devices_own_precision(decoder, decoder_folder, device):
+    """That is bf16 on a GPU and on AMX."""
+    ids = prompt(90)
+    with crosslane.load(decoder_folder, device, gpu_layers=1) as model:
+        errors = model.logprobs(ids) - decoder().logprobs(ids)
+    assert np.abs(errors).mean() < 0.1
 
 
 def test_the_pieces_of_a_stream_make_up_the_whole(decoder):
