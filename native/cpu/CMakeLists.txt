@@ -7,7 +7,7 @@ target_link_libraries(crosslane_cpu PUBLIC Threads::Threads)
 
 # The kernels are one source, compiled once for each instruction set. isa.cpp picks at run time.
 function(add_kernels isa)
-  add_library(kernels_${isa} OBJECT kernels/kernels.cpp)
+  add_library(kernels_${isa} OBJECT kernels/kernels.cpp kernels/item_kernels.cpp)
   target_compile_definitions(kernels_${isa} PRIVATE CROSSLANE_ISA=${isa})
   target_compile_options(kernels_${isa} PRIVATE -fno-strict-aliasing ${ARGN})
   target_sources(crosslane_cpu PRIVATE $<TARGET_OBJECTS:kernels_${isa}>)

@@ -214,7 +214,12 @@ NB_MODULE(_native, m) {
       .value("GELU_TANH", Activation::gelu_tanh)
       .value("RELU", Activation::relu)
       .value("SILU", Activation::silu)
-      .value("TANH", Activation::tanh);
+      .value("TANH", Activation::tanh)
+      .value("SIGMOID", Activation::sigmoid)
+      .value("RELU6", Activation::relu6)
+      .value("HARD_SWISH", Activation::hard_swish)
+      .value("MISH", Activation::mish)
+      .value("MISH_SLOPE", Activation::mish_slope);
   nb::enum_<Pooling>(m, "Pooling")
       .value("FIRST", Pooling::first)
       .value("LAST", Pooling::last)

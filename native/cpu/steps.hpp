@@ -20,7 +20,19 @@ constexpr int kNoLimit = 1 << 30;
 
 // The value of each is its size in bytes. Activations in `i8` are unsigned, and weights signed.
 enum class Type { i8 = 1, bf16 = 2, f32 = 4 };
-enum class Activation { none, gelu, gelu_tanh, relu, silu, tanh };
+enum class Activation {
+  none,
+  gelu,
+  gelu_tanh,
+  relu,
+  silu,
+  tanh,
+  sigmoid,
+  relu6,
+  hard_swish,
+  mish,
+  mish_slope
+};
 enum class Pooling { first, last, max, mean, mean_sqrt, weighted_mean };
 
 enum class Format { dense, q8_0, q4_0, q5_0, q4_k, q5_k, q6_k };
@@ -174,6 +186,7 @@ struct Group {
   size_t capacity;  // rows that each slot has room for
   Paging paging;
   std::byte* outside;
+  const std::byte* items = nullptr;  // from the group's first, if the Program takes items
 };
 
 // The gate, as offline work's kernels see it.
@@ -203,6 +216,8 @@ struct Extents {
   int head_width, paged_head_width, quantized_depth;
 };
 
+struct ItemKernels;  // in item_steps.hpp
+
 // The kernels of one instruction set.
 struct Kernels {
   const char* name;
@@ -228,6 +243,7 @@ struct Kernels {
   void (*pool)(const PoolStep&, const Task&);
   Bytes (*linear_weights)(const LinearStep&, const Task&);  // that the task will read
   size_t (*scratch_bytes)(const Extents&);
+  const ItemKernels* items;
 };
 
 }  // namespace crosslane

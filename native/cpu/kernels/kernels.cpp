@@ -18,6 +18,7 @@
 namespace crosslane::CROSSLANE_ISA {
 
 extern const Kernels kernels;
+extern const ItemKernels item_kernels;
 
 const Kernels kernels{
     .name = CROSSLANE_NAME(CROSSLANE_ISA),
@@ -51,6 +52,7 @@ const Kernels kernels{
           }
           return bytes + quantized_linear_scratch(most.quantized_depth);
         },
+    .items = &item_kernels,
 };
 
 }  // namespace crosslane::CROSSLANE_ISA

@@ -75,6 +75,16 @@ CROSSLANE_INLINE Floats gelu(Floats x) {
   return max(Floats{}, x) - a * exp2<type>(log_tail);
 }
 
+CROSSLANE_INLINE Floats relu6(Floats x) { return min(splat(6), max(Floats{}, x)); }
+
+// With e = exp(x) and n = e (e + 2), tanh(softplus(x)) = n / (n + 2). That is 1 from x = 20 on.
+template <Type type, bool slope>
+CROSSLANE_INLINE Floats mish(Floats x) {
+  const Floats held = min(splat(20), x), e = exp2<type>(held * kLog2E), n = e * (e + 2);
+  if (!slope) return x * (n / (n + 2));
+  return (n + held * (4 * e * (e + 1) / (n + 2))) / (n + 2);
+}
+
 template <Type type>
 CROSSLANE_INLINE Floats activate(Activation activation, Floats x) {
   switch (activation) {
@@ -90,6 +100,16 @@ CROSSLANE_INLINE Floats activate(Activation activation, Floats x) {
       return x * sigmoid<type>(x);
     case Activation::tanh:
       return 2 * sigmoid<Type::f32>(2 * x) - 1;
+    case Activation::sigmoid:
+      return sigmoid<Type::f32>(x);
+    case Activation::relu6:
+      return relu6(x);
+    case Activation::hard_swish:
+      return x * (relu6(x + 3) * (1 / 6.f));
+    case Activation::mish:
+      return mish<type, false>(x);
+    case Activation::mish_slope:
+      return mish<type, true>(x);
   }
   return x;
 }

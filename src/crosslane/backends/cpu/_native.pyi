@@ -36,6 +36,11 @@ class Activation(Enum):
     RELU = 3
     SILU = 4
     TANH = 5
+    SIGMOID = 6
+    RELU6 = 7
+    HARD_SWISH = 8
+    MISH = 9
+    MISH_SLOPE = 10
 
 class Pooling(Enum):
     FIRST = 0
