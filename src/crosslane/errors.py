@@ -43,3 +43,18 @@ class OutputError(CrosslaneError):
 
 class NumericalError(TextError):
     """The model gave NaN or infinity for one text."""
+
+
+class ImageError(TextError):
+    """One image of a call is at fault. `name` is its path, if it has one."""
+
+    def __init__(self, index: int, reason: str, name: str = "") -> None:
+        super().__init__(index, reason)
+        self.name = name
+
+    def __str__(self) -> str:
+        return f"image {self.index} {f'({self.name}) ' if self.name else ''}{self.reason}"
+
+
+class NumericalImageError(ImageError, NumericalError):
+    """The model gave NaN or infinity for one image."""

@@ -53,3 +53,19 @@ def norm_epsilon(config: Settings, key: str, default: float) -> float:
     if not 0 <= value < 1:
         raise config.error(f"{key} is {value}; set it to a small number, such as {default}")
     return value
+
+
+def read_labels(config: Settings, may_repeat: bool = False) -> tuple[str, ...]:
+    """ImageNet has two kinds of crane. A name that `may_repeat` gets its id when it does."""
+    names = config.section("id2label")
+    if not names.values:
+        return tuple(f"LABEL_{index}" for index in range(config.count("num_labels", 2)))
+    labels = tuple(str(names.values.get(str(index), "")) for index in range(len(names.values)))
+    if may_repeat and "" not in labels:
+        firsts = {label: at for at, label in reversed(list(enumerate(labels)))}
+        labels = tuple(
+            label if firsts[label] == at else f"{label} ({at})" for at, label in enumerate(labels)
+        )
+    if "" in labels or len(set(labels)) < len(labels):
+        raise config.error("id2label must give each id from 0 up a name of its own; correct it")
+    return labels

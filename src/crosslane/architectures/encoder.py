@@ -4,13 +4,13 @@ from dataclasses import dataclass, replace
 from hashlib import sha256
 
 from crosslane.architectures.bert import Bert
-from crosslane.architectures.configs import has_head, refuse_own_code, refuse_quantized
+from crosslane.architectures.configs import has_head, read_labels, refuse_own_code, refuse_quantized
 from crosslane.architectures.decoder import Decoder, context_length
-from crosslane.architectures.families import DECODERS, FAMILIES
+from crosslane.architectures.families import DECODERS, FAMILIES, IMAGE_PROCESSORS
 from crosslane.architectures.judges import PairPrompt, is_judge, read_pair_prompt, read_verdict
 from crosslane.architectures.modernbert import ModernBert
 from crosslane.architectures.quantizing import quantized
-from crosslane.checkpoints import Checkpoint, Modules, Settings, Tokenization, Weights
+from crosslane.checkpoints import Checkpoint, Modules, Tokenization, Weights
 from crosslane.checkpoints.tokenizer import decoder_tokenization
 from crosslane.errors import CheckpointError
 from crosslane.program import Builder, Format, Pooling, Program, Value
@@ -48,9 +48,11 @@ def build_encoder(
     checkpoint: Checkpoint, quantize: Format | None = None
 ) -> tuple[Program, Signature]:
     config, modules = checkpoint.config, checkpoint.modules
-    kind = config.choice(
-        "model_type", {name: name for name in (*FAMILIES, "modernbert", *DECODERS)}
-    )
+    kinds = (*FAMILIES, "modernbert", *DECODERS)
+    if (kind := config.require("model_type", str)) in IMAGE_PROCESSORS:
+        raise CheckpointError(f"{checkpoint.folder.name} takes images; use a model for texts here")
+    if kind not in kinds:
+        raise config.unsupported("model_type", kind, ", ".join((*kinds, *IMAGE_PROCESSORS)))
     refuse_own_code(config, "AutoModel")
     position_pad = None
     if kind in FAMILIES:
@@ -66,7 +68,7 @@ def build_encoder(
     if modules.verdict and kind not in DECODERS:
         raise config.unsupported("LogitScore after model_type", kind, ", ".join(DECODERS))
     judges = is_judge(checkpoint)
-    labels = ("yes",) if judges else _labels(config) if is_classifier(checkpoint) else ()
+    labels = ("yes",) if judges else read_labels(config) if is_classifier(checkpoint) else ()
     pair_prompt = read_pair_prompt(checkpoint, labels) if kind in DECODERS else None
     tokenization = _fit_tokenization(checkpoint, kind, position_pad)
 
@@ -117,16 +119,6 @@ def _embed(builder: Builder, x: Value, modules: Modules, sources: list[Weights])
         bias = weights.read("linear.bias", dense.width) if dense.bias else None
         x = builder.linear(x, weight, bias, dense.activation)
     return x
-
-
-def _labels(config: Settings) -> tuple[str, ...]:
-    names = config.section("id2label")
-    if not names.values:
-        return tuple(f"LABEL_{index}" for index in range(config.count("num_labels", 2)))
-    labels = tuple(str(names.values.get(str(index), "")) for index in range(len(names.values)))
-    if "" in labels or len(set(labels)) < len(labels):
-        raise config.error("id2label must give each id from 0 up a name of its own; correct it")
-    return labels
 
 
 def _fit_tokenization(checkpoint: Checkpoint, kind: str, position_pad: int | None) -> Tokenization:

@@ -103,3 +103,11 @@ DECODERS = {
         32_768, head_width=128, biased_by=(_ATTENTION_BIAS,), norms_heads=True, windows="late"
     ),
 }
+
+# The models that take images, each with the processor that it has if its checkpoint names none.
+IMAGE_PROCESSORS = {
+    "dinov2": "Bit",
+    "dinov2_with_registers": "Bit",
+    "resnet": "ConvNext",
+    "vit": "ViT",
+}

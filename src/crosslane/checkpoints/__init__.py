@@ -6,6 +6,7 @@ A checkpoint is only ever data: nothing here unpickles a file or runs a checkpoi
 from crosslane.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from crosslane.checkpoints.dialect import Dialect
 from crosslane.checkpoints.modules import Dense, Modules
+from crosslane.checkpoints.preprocessing import Preprocessing
 from crosslane.checkpoints.settings import Settings
 from crosslane.checkpoints.tokenizer import Template, Tokenization
 from crosslane.checkpoints.weights import Weights
@@ -15,6 +16,7 @@ __all__ = [
     "Dense",
     "Dialect",
     "Modules",
+    "Preprocessing",
     "Settings",
     "Template",
     "Tokenization",

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from crosslane.checkpoints.dialect import Dialect, read_dialect
 from crosslane.checkpoints.folder import Folder, find_gguf, open_folder
 from crosslane.checkpoints.modules import Modules, read_modules
+from crosslane.checkpoints.preprocessing import Preprocessing, read_preprocessing
 from crosslane.checkpoints.settings import Settings
 from crosslane.checkpoints.tokenizer import Tokenization, read_tokenizer
 from crosslane.checkpoints.weights import Weights
@@ -27,6 +28,10 @@ class Checkpoint:
 
     def read_dialect(self) -> Dialect:
         return read_dialect(self.folder, self.config)
+
+    def read_preprocessing(self, usual: str, channels: int) -> Preprocessing:
+        file = Settings.read(self.folder.require("preprocessor_config.json"))
+        return read_preprocessing(file, usual, channels)
 
 
 def open_checkpoint(name_or_path: str | os.PathLike[str], revision: str | None) -> Checkpoint:

@@ -6,11 +6,13 @@ import time
 from collections.abc import Iterable, Mapping, Set
 from fractions import Fraction
 from numbers import Integral, Real
-from typing import Literal, cast, get_args
+from typing import Literal, TypeVar, cast, get_args
 
 from crosslane.engine.courtesy import STEP, in_steps
 from crosslane.engine.results import Usage
 from crosslane.errors import InputError, TextError
+
+T = TypeVar("T")
 
 LongText = Literal["truncate", "refuse"]
 Priority = Literal["online", "offline"]
@@ -21,16 +23,20 @@ _SIZE = re.compile(
 )
 
 
-def text_list(texts: Iterable[str], name: str = "texts") -> list[str]:
+def ordered(inputs: Iterable[T], name: str, of: str) -> Iterable[T]:
+    # These can be iterated, but give bytes, keys, column names, or no order to answer in.
+    misleading = isinstance(inputs, bytes | bytearray | Mapping | Set)
+    if misleading or not isinstance(inputs, Iterable) or getattr(inputs, "ndim", 1) != 1:
+        raise InputError(f"{name} must be a list of {of}, not {type(inputs).__name__}")
+    return inputs
+
+
+def text_list(texts: Iterable[object], name: str = "texts") -> list[str]:
     """A copy, since a call reads it as it goes."""
     if type(texts) is not list:
         if isinstance(texts, str):
             raise InputError(f"{name} must be a list of strings; for one text, pass [text]")
-        # These can be iterated, but give bytes, keys, column names, or no order to answer in.
-        misleading = isinstance(texts, bytes | bytearray | Mapping | Set)
-        if misleading or not isinstance(texts, Iterable) or getattr(texts, "ndim", 1) != 1:
-            raise InputError(f"{name} must be a list of strings, not {type(texts).__name__}")
-        texts = list(texts)
+        texts = list(ordered(texts, name, "strings"))
     copy: list[str] = []
     for part in in_steps(texts) if len(texts) > STEP else (texts,):
         for text in part:

@@ -52,12 +52,28 @@ async def feed(
     if cost > budget:
         stops = await call.aside(partial(_slice_stops, texts, budget, text_cost, read))
 
-    def prepare(start: int, stop: int, left_over: Batch | None) -> list[Batch]:
-        began = time.monotonic()
+    def pack_slice(start: int, stop: int) -> Batch:
         try:
-            batch = pack(texts[start:stop], start)
+            return pack(texts[start:stop], start)
         except TextError as error:
             raise TextError(start + error.index, error.reason) from None
+
+    return await feed_slices(call, stops, pack_slice, receive, is_brief=cost <= BRIEF)
+
+
+async def feed_slices(
+    call: Call,
+    stops: list[int],
+    pack: Callable[[int, int], Batch],
+    receive: Callable[[Floats], None],
+    is_brief: bool,
+) -> int:
+    """`pack` is given where a slice starts and stops. If it is brief, it may hold up the loop."""
+    deployment = call.deployment
+
+    def prepare(start: int, stop: int, left_over: Batch | None) -> list[Batch]:
+        began = time.monotonic()
+        batch = pack(start, stop)
         if tracing.current is not None:
             tracing.current.add_tokenizing(began, batch)
         if left_over is not None:
@@ -66,16 +82,17 @@ async def feed(
 
     start, tokens, left_over = 0, 0, None
     for stop in stops:
-        if cost <= BRIEF:
+        if is_brief:
             batches = prepare(start, stop, left_over)
         else:
             batches = await call.aside(partial(prepare, start, stop, left_over))
-        # The last batch of a slice is seldom full, so it goes in front of the next.
-        left_over = batches.pop() if stop < len(texts) else None
+        # The last batch of a slice of texts is seldom full, so it goes in front of the next.
+        has_more = stop < stops[-1]
+        left_over = batches.pop() if has_more and batches[-1].items is None else None
         call.submit(batches, is_all=len(stops) == 1)
         for batch in batches:
             tokens += batch.token_count
-        while len(call.pending) > (0 if left_over is None else len(batches)):
+        while len(call.pending) > (len(batches) if has_more else 0):
             rows = await call.collect()
             if rows.size > _MANY_VALUES:
                 await aside(NEVER, partial(receive, rows), deployment.is_offline)

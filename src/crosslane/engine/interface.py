@@ -21,7 +21,35 @@ Task = Literal["embed", "rerank", "classify", "prefilter"]
 _SAMPLE = "The Café's 42 lighthouses, understood?"
 
 
-class Interface:
+class Outputs:
+    """What a model gives, whether it takes texts or images."""
+
+    name: str
+    precision: str
+    width: int
+    labels: tuple[str, ...]
+    has_independent_labels: bool
+    _normalize: bool
+
+    def vector_options(self, dimensions: int | None, normalize: bool | None) -> tuple[int, bool]:
+        width = self.width
+        if dimensions is not None:
+            width = arguments.whole_number("dimensions", dimensions, 1, width)
+        if normalize is None:
+            return width, self._normalize
+        return width, arguments.flag("normalize", normalize)
+
+    def probabilities(self, logits: Floats) -> NDArray[np.float64]:
+        return sigmoid(logits) if self.has_independent_labels else softmax(logits)
+
+    def not_finite(self, index: int) -> NumericalError:
+        way_out = "check its weights" if self.precision == "fp32" else "try the precision fp32"
+        return NumericalError(
+            index, f"gets NaN or infinity from {self.name} in {self.precision}; {way_out}"
+        )
+
+
+class Interface(Outputs):
     def __init__(self, name: str, precision: str, signature: Signature, modules: Modules) -> None:
         if signature.pair_prompt:  # the default prompt is its instruction, not a query's prefix
             signature = framed(name, signature, modules.default_prompt)
@@ -72,14 +100,6 @@ class Interface:
             kind = f"a classifier with {len(self.labels)} labels; use it to classify"
         raise InputError(f"{self.name} cannot {task}: it is {kind}, or load another model")
 
-    def vector_options(self, dimensions: int | None, normalize: bool | None) -> tuple[int, bool]:
-        width = self.width
-        if dimensions is not None:
-            width = arguments.whole_number("dimensions", dimensions, 1, width)
-        if normalize is None:
-            return width, self._normalize
-        return width, arguments.flag("normalize", normalize)
-
     def prompt(self, name: str | None, way_out: str = "") -> tuple[str, int]:
         try:
             return self.prompts[name]
@@ -89,19 +109,10 @@ class Interface:
                 f"{self.name} has no prompt named {name!r}; use one of {names}{way_out}"
             ) from None
 
-    def probabilities(self, logits: Floats) -> NDArray[np.float64]:
-        return sigmoid(logits) if self.has_independent_labels else softmax(logits)
-
     def too_long(self, index: int) -> TextError:
         most = self.packer.max_length
         return TextError(
             index, f"has more than the model's {most} tokens; shorten it, or allow truncation"
-        )
-
-    def not_finite(self, index: int) -> NumericalError:
-        way_out = "check its weights" if self.precision == "fp32" else "try the precision fp32"
-        return NumericalError(
-            index, f"gets NaN or infinity from {self.name} in {self.precision}; {way_out}"
         )
 
 

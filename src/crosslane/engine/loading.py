@@ -5,7 +5,13 @@ from collections.abc import Sequence
 from functools import partial
 from types import EllipsisType
 
-from crosslane.architectures import build_decoder, build_encoder, generates
+from crosslane.architectures import (
+    build_decoder,
+    build_encoder,
+    build_vision,
+    generates,
+    takes_images,
+)
 from crosslane.backends import backends_for, open_backends
 from crosslane.checkpoints import Checkpoint, open_checkpoint
 from crosslane.engine import arguments
@@ -15,6 +21,8 @@ from crosslane.engine.generation.loops import Loops
 from crosslane.engine.generation.model import GeneratingModel
 from crosslane.engine.generation.placing import Placement, place
 from crosslane.engine.graphs import is_graph
+from crosslane.engine.images.interface import ImageInterface, require_pillow
+from crosslane.engine.images.model import ImageModel
 from crosslane.engine.interface import Interface
 from crosslane.engine.model import Model
 from crosslane.engine.planning import deploy
@@ -123,6 +131,8 @@ def open_model(
         return open_graph(name_or_path, revision, quantize, deployed)
     checkpoint = open_checkpoint(name_or_path, revision)
     name = os.fspath(name_or_path)
+    if takes_images(checkpoint):
+        return ImageModel(*devices.take_images(name, checkpoint, plan, max_queue, keep_all))
     if not generates(checkpoint):
         return Model(*devices.take(name, checkpoint, plan, max_queue, keep_all))
     if keep_all:
@@ -161,6 +171,18 @@ class Devices:
         deployment = self.deploy(name, program, plan, max_queue, keep_all)
         precision = deployment.backends[0].precision
         return deployment, Interface(name, precision, signature, checkpoint.modules)
+
+    def take_images(
+        self, name: str, checkpoint: Checkpoint, plan: str, max_queue: int, keep_all: bool = False
+    ) -> tuple[Deployment, ImageInterface]:
+        require_pillow(name)
+        if self._quantize is not None:
+            raise InputError(
+                f"quantize is for models of text, and {name} takes images; try the precision int8"
+            )
+        program, signature = build_vision(checkpoint)
+        deployment = self.deploy(name, program, plan, max_queue, keep_all)
+        return deployment, ImageInterface(name, deployment.backends[0].precision, signature)
 
     def deploy(
         self, name: str, program: Program, plan: str, max_queue: int, keep_all: bool = False

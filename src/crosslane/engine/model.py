@@ -15,6 +15,7 @@ from crosslane.engine.feeding import BRIEF, feed, is_query
 from crosslane.engine.generation.generator import Generator
 from crosslane.engine.generation.methods import Generating
 from crosslane.engine.graphs.methods import Running
+from crosslane.engine.images.sources import Sources
 from crosslane.engine.interface import Interface, Task
 from crosslane.engine.offloading import Pack, pack_slice
 from crosslane.engine.packing import Packed, Packer
@@ -81,7 +82,7 @@ class Model(Generating, Running):
 
     async def aembed(
         self,
-        texts: Iterable[str],
+        texts: Sources,
         *,
         prompt: str | None = None,
         prefix: str | None = None,
@@ -247,7 +248,7 @@ class Model(Generating, Running):
 
     async def aclassify(
         self,
-        texts: Iterable[str],
+        texts: Sources,
         *,
         long_text: LongText = "truncate",
         usage: Usage | None = None,
@@ -269,14 +270,7 @@ class Model(Generating, Running):
             long_text,
             usage,
         )
-
-        def label() -> list[dict[str, float]]:
-            rows = self._interface.probabilities(logits)
-            return [dict(zip(labels, row, strict=True)) for row in rows.tolist()]
-
-        if logits.size <= BRIEF:
-            return label()
-        return await aside(NEVER, label, call.deployment.is_offline)
+        return await self._labelled(call, logits)
 
     embed = blocking(aembed)
     embed_chunks = blocking(aembed_chunks)
@@ -363,6 +357,19 @@ class Model(Generating, Running):
         read = self._packer.max_length * CHARACTERS_PER_TOKEN
         with call:
             return await feed(call, texts, pack_and_count, receive, extra, read), truncated
+
+    async def _labelled(self, call: Call, logits: Floats) -> list[dict[str, float]]:
+        labels, step = self.labels, BRIEF // len(self.labels) + 1
+
+        def label() -> list[dict[str, float]]:
+            """In parts, since one long `tolist` would keep the GIL."""
+            parts = (logits[at : at + step] for at in range(0, len(logits), step))
+            rows = (row for part in parts for row in self._interface.probabilities(part).tolist())
+            return [dict(zip(labels, row, strict=True)) for row in rows]
+
+        if logits.size <= BRIEF:
+            return label()
+        return await aside(NEVER, label, call.deployment.is_offline)
 
     async def _similarities(self, query: str, documents: list[str], reranking: Call) -> Floats:
         """Each document's cosine with the query. It is worked out on the CPU, if we have that."""

@@ -25,20 +25,33 @@ _retry_at = 0.0
 
 
 def pack_slice(call: Call, packer: Shared[Packer], pack: Pack[T], texts: list[str]) -> T:
-    global _retry_at
     if call.deployment.is_offline and _needs_helper(packer.local, pack, texts):
         plain = list(map(str.__str__, texts))  # a helper may not know a subclass
         future: Future[T] = _helpers.submit(packer, pack, plain)
         try:
             return call.result_of(future)
         except HelperError as error:
-            _retry_at = time.monotonic() + _RETRY
-            log.warning("offline work will hold up queries for a minute, since %s", error)
+            rest_helpers(error)
     return pack(packer.local, texts)
 
 
+def has_queries() -> bool:
+    return ENGINE.has_had_online_work()
+
+
+def may_use_helpers() -> bool:
+    return time.monotonic() >= _retry_at
+
+
+def rest_helpers(error: HelperError) -> None:
+    global _retry_at
+    if may_use_helpers():
+        _retry_at = time.monotonic() + _RETRY
+        log.warning("offline work will hold up queries for a minute, since %s", error)
+
+
 def _needs_helper(packer: Packer, pack: Pack[T], texts: list[str]) -> bool:
-    if not ENGINE.has_had_online_work() or time.monotonic() < _retry_at:
+    if not (has_queries() and may_use_helpers()):
         return False
     is_native = getattr(pack, "func", None) is Packer.pack_texts and packer.is_native(texts)
     return not is_native and sum(map(len, texts)) >= _LEAST

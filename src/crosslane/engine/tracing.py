@@ -33,9 +33,10 @@ class _Timeline:
             self._write(ph="M", name="process_name", pid=group, args={"name": name})
 
     def add_tokenizing(self, began: float, batch: Batch) -> None:
-        counts = {"tokens": batch.token_count, "texts": batch.sequence_count}
+        name, inputs = ("tokenize", "texts") if batch.items is None else ("decode", "images")
+        counts = {"tokens": batch.token_count, inputs: batch.sequence_count}
         with self._lock:
-            self._host_span("tokenize", began, time.monotonic(), counts)
+            self._host_span(name, began, time.monotonic(), counts)
 
     def add_run(self, run: Run, timing: Timing) -> None:
         called = timing.called
