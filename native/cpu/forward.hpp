@@ -5,17 +5,46 @@
 #include <variant>
 #include <vector>
 
+#include "item_steps.hpp"
 #include "memory.hpp"
-#include "steps.hpp"
 #include "team.hpp"
 
 namespace crosslane {
 
-using Step = std::variant<EmbedStep, LookupStep, InputStep, NormStep, ConvertStep, LinearStep,
-                          RopeStep, AttentionStep, RememberStep, PagedStep, PoolStep, PickStep>;
+using Step =
+    std::variant<EmbedStep, LookupStep, InputStep, NormStep, ConvertStep, LinearStep, RopeStep,
+                 AttentionStep, RememberStep, PagedStep, PoolStep, PickStep, FeedStep, ConvStep,
+                 DepthwiseStep, WindowPoolStep, ScaleStep, SoftmaxStep, JoinStep, PatchesStep>;
+
+// A Linear or a Conv, or else null.
+const LinearStep* as_multiply(const Step& step);
 
 // What a step, or the result, has a row for.
 enum class Rows { tokens, sequences, picks };
+
+// So many rows for each of those. An item is a sequence, with a row for each of its pixels.
+struct Height {
+  Height(Rows of = Rows::tokens, int each = 1) : of(of), each(each) {}
+
+  Rows of;
+  int each;
+};
+
+struct Carried {
+  Slot slot;
+  Height rows;
+};
+
+// How a Program that takes items goes through groups.
+struct ItemPlan {
+  size_t item_bytes;
+  int widest;  // the most columns of any matrix
+  int group_tokens;
+  // Each item goes through so many steps alone, in an arena that stays in L2. Then what is still
+  // live is carried to the group's, whose items share each reading of the larger weights.
+  int steps_alone;
+  std::vector<Carried> carried;
+};
 
 // It must be valid for the steps: backends/base.py checks that.
 struct Batch {
@@ -25,6 +54,7 @@ struct Batch {
   int sequences;
   int pool_from;
   Paging paging;
+  const std::byte* items = nullptr;
 };
 
 // When the work on a batch started and ended.
@@ -48,13 +78,10 @@ constexpr int kSmallestGroup = 64;
 
 constexpr size_t ceil_div(size_t a, size_t b) { return (a + b - 1) / b; }
 
-// Groups shrink towards the end, and the largest go first, so that the threads finish together.
-std::vector<Sequences> cut_into_groups(const Batch& batch, int threads);
-
 class Forward {
  public:
   struct Entry {
-    Rows rows;
+    Height rows;
     Step step;
   };
 
@@ -63,15 +90,20 @@ class Forward {
       : kernels_(kernels), max_length_(max_length), step_tokens_(step_tokens) {}
 
   Memory& weights() { return weights_; }
-  void add(Rows rows, const Step& step) { steps_.push_back({rows, step}); }
+  void add(Height rows, const Step& step) { steps_.push_back({rows, step}); }
+  void take_items(const ItemPlan& plan) { items_ = plan; }
   // Name the result, which is plain f32 and `width` wide.
-  void finish(Slot result, Rows rows, int width, size_t arena_row_bytes);
+  void finish(Slot result, Height rows, int width, size_t arena_row_bytes);
 
   const Kernels& kernels() const { return kernels_; }
   const std::vector<Entry>& steps() const { return steps_; }
   bool is_paged() const { return step_tokens_; }
+  size_t item_bytes() const { return items_.item_bytes; }  // zero if it takes tokens
   size_t result_rows(const Batch& batch) const;
   size_t result_width() const { return result_width_; }
+
+  // Groups shrink towards the end, and the largest go first, so that the threads finish together.
+  std::vector<Sequences> cut_into_groups(const Batch& batch, int threads) const;
 
   // Each arena holds any one group. They lie end to end, so that a team can use them all as one.
   std::vector<Seat> make_seats(int count, Memory& memory) const;
@@ -86,20 +118,25 @@ class Forward {
   void run_group(const Batch& batch, Sequences sequences, const Seat& seat, float* out) const;
 
  private:
+  int group_tokens() const;
+  void run_alone(const Batch& batch, int sequence, const Group& group, int index,
+                 const Seat& seat) const;
   void run_step(const Entry& entry, const Group& group, int part, int parts,
                 const Seat& seat) const;
-  // What a part will read in the first Linear from step `first` on.
+  // What a part will read in the first Linear or Conv from step `first` on.
   Bytes next_weights(size_t first, const Group& group, int part, int parts) const;
 
   const Kernels& kernels_;
   const int max_length_, step_tokens_;
   Memory weights_;
   std::vector<Entry> steps_;
+  ItemPlan items_{};
 
   Slot result_{};
-  Rows result_rows_{};
+  Height result_rows_;
   size_t result_width_ = 0;
   size_t arena_bytes_ = 0, scratch_bytes_ = 0;  // of each seat
+  size_t alone_offset_ = 0;                     // in an arena, of the part for one item
 };
 
 }  // namespace crosslane

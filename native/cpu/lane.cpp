@@ -11,6 +11,8 @@ namespace {
 
 // A team grows beyond a query's by one thread for this many rows.
 constexpr int kRowsPerSeat = 8;
+// Less than this in a step takes a thread about as long as hearing from the others.
+constexpr size_t kProductsPerSeat = 1 << 18;
 // The weights that a core can keep: the L2 of a Xeon with AMX.
 constexpr size_t kCachedBytes = 2 << 20;
 
@@ -32,11 +34,25 @@ int Lane::count_query_seats() const {
   if (forward_->is_paged()) return pool_->size();
   int panels = INT_MAX;
   for (const auto& [rows, step] : forward_->steps()) {
-    if (auto* linear = std::get_if<LinearStep>(&step); linear && rows == Rows::tokens) {
+    if (auto* linear = std::get_if<LinearStep>(&step); linear && rows.of == Rows::tokens) {
       panels = std::min(panels, linear->out.width / forward_->kernels().panel_width);
     }
   }
-  return panels == INT_MAX ? 1 : ceil_div(panels, ceil_div(panels, pool_->size()));
+  if (panels == INT_MAX) return forward_->item_bytes() ? count_item_seats() : 1;
+  return ceil_div(panels, ceil_div(panels, pool_->size()));
+}
+
+// An item's pixels are shared out too, so what counts is the work in an average step.
+int Lane::count_item_seats() const {
+  size_t products = 0;
+  for (const auto& [rows, step] : forward_->steps()) {
+    if (const LinearStep* multiply = as_multiply(step)) {
+      products +=
+          size_t(multiply->weight.columns) * multiply->weight.depth * std::max(rows.each, kBand);
+    }
+  }
+  return std::clamp<size_t>(products / forward_->steps().size() / kProductsPerSeat, 1,
+                            pool_->size());
 }
 
 std::shared_ptr<const Drill> Lane::make_drill() const {
@@ -47,9 +63,10 @@ std::shared_ptr<const Drill> Lane::make_drill() const {
   for (int seat = 0; seat < query_seats_; ++seat) {
     auto& weights = drill.weights.emplace_back();
     for (const auto& entry : forward_->steps()) {
-      if (auto* linear = std::get_if<LinearStep>(&entry.step)) {
+      if (const LinearStep* linear = as_multiply(entry.step)) {
+        const int rows = std::max(entry.rows.each, kBand);
         weights.push_back(
-            kernels.linear_weights(*linear, {group, kBand, seat, query_seats_, nullptr}));
+            kernels.linear_weights(*linear, {group, rows, seat, query_seats_, nullptr}));
         bytes += weights.back().end - weights.back().begin;
       }
     }
@@ -90,7 +107,7 @@ void Lane::run_as_team(const Batch& batch, float* out) {
 }
 
 void Lane::run_in_groups(const Batch& batch, float* out) {
-  const std::vector<Sequences> groups = cut_into_groups(batch, pool_->size());
+  const std::vector<Sequences> groups = forward_->cut_into_groups(batch, pool_->size());
   std::atomic<size_t> next = 0;
   pool_->run(pool_->size(), [&](int seat) {
     for (size_t i = next++; i < groups.size(); i = next++) {

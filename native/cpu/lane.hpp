@@ -31,6 +31,7 @@ class Lane {
 
  private:
   int count_query_seats() const;
+  int count_item_seats() const;
   std::shared_ptr<const Drill> make_drill() const;
   void run_as_team(const Batch& batch, float* out);
   void run_in_groups(const Batch& batch, float* out);

@@ -15,6 +15,7 @@
 #include "../view.hpp"
 #include "eager.hpp"
 #include "isa.hpp"
+#include "item_bindings.hpp"
 #include "lane.hpp"
 #include "offline_lane.hpp"
 #include "pack.hpp"
@@ -24,26 +25,9 @@ namespace nb = nanobind;
 namespace crosslane {
 namespace {
 
-using Floats = nb::ndarray<const float, nb::c_contig, nb::device::cpu>;
+using Floats = BoundForward::Floats;
+using Items = nb::ndarray<nb::ro, nb::c_contig, nb::device::cpu>;
 using Blocks = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
-
-// A forward pass, with the Python arrays that its steps point into.
-struct BoundForward : Forward {
-  using Forward::Forward;
-
-  const float* keep(const Floats& array) { return arrays.emplace_back(array).data(); }
-
-  std::vector<Floats> arrays;
-  Memory cache_memory;
-  Cache cache{};
-};
-
-Outputs outputs(const std::vector<Slot>& slots) {
-  Outputs out{{}, int(slots.size())};
-  if (slots.empty() || slots.size() > std::size(out.slots)) throw std::length_error("outputs");
-  std::copy(slots.begin(), slots.end(), out.slots);
-  return out;
-}
 
 PackedWeight reserve_weight(BoundForward& forward, Format format, Type type, int columns,
                             int depth) {
@@ -83,22 +67,22 @@ void add_embed(BoundForward& forward, const std::vector<Slot>& out, Floats words
       EmbedStep{outputs(out), {forward.keep(words), forward.keep(types), forward.keep(positions)}});
 }
 
-void add_input(BoundForward& forward, Rows rows, const std::vector<Slot>& out, int width) {
+void add_input(BoundForward& forward, Height rows, const std::vector<Slot>& out, int width) {
   forward.add(rows, InputStep{outputs(out), width});
 }
 
-void add_norm(BoundForward& forward, Rows rows, const std::vector<Slot>& out, Slot x,
+void add_norm(BoundForward& forward, Height rows, const std::vector<Slot>& out, Slot x,
               std::optional<Slot> residual, int width, Floats weight, Floats bias, float epsilon,
               bool centred) {
   forward.add(rows, NormStep{outputs(out), x, residual.value_or(x), residual.has_value(), width,
                              forward.keep(weight), forward.keep(bias), epsilon, centred});
 }
 
-void add_convert(BoundForward& forward, Rows rows, const std::vector<Slot>& out, Slot x) {
+void add_convert(BoundForward& forward, Height rows, const std::vector<Slot>& out, Slot x) {
   forward.add(rows, ConvertStep{outputs(out), x});
 }
 
-void add_linear(BoundForward& forward, Rows rows, Slot out, Slot x, const PackedWeight& weight,
+void add_linear(BoundForward& forward, Height rows, Slot out, Slot x, const PackedWeight& weight,
                 int first_column, Floats bias, Activation activation, std::optional<Slot> gate,
                 std::optional<Slot> residual) {
   forward.add(rows, LinearStep{out, x, weight, first_column, forward.keep(bias), activation,
@@ -146,8 +130,8 @@ void add_pool(BoundForward& forward, const std::vector<Slot>& out, Slot x, int w
 template <class AnyLane>
 std::tuple<double, double, double> run(AnyLane& lane, nb::handle tokens_in, nb::handle offsets_in,
                                        int pool_from, std::optional<Floats> input,
-                                       nb::handle result, nb::handle pages_in,
-                                       nb::handle picks_in) {
+                                       nb::handle result, nb::handle pages_in, nb::handle picks_in,
+                                       std::optional<Items> items) {
   const View<const int32_t> tokens(tokens_in), offsets(offsets_in);
   const View<float> out(result);
   require(tokens.rows == 3 && offsets.width > 1, "not a batch");
@@ -162,7 +146,10 @@ std::tuple<double, double, double> run(AnyLane& lane, nb::handle tokens_in, nb::
                     input ? input->data() : nullptr,
                     int(offsets.width) - 1,
                     pool_from,
-                    paging};
+                    paging,
+                    items ? static_cast<const std::byte*>(items->data()) : nullptr};
+  require((items ? items->nbytes() : 0) == batch.sequences * lane.forward().item_bytes(),
+          "the items have another size");
   require(out.rows == lane.forward().result_rows(batch) &&
               out.width == lane.forward().result_width() &&
               (out.rows <= 1 || out[1] == out[0] + out.width),
@@ -180,7 +167,8 @@ nb::class_<AnyLane> bind_lane(nb::module_& m, const char* name, const char* pool
   return nb::class_<AnyLane>(m, name)
       .def(nb::init<std::shared_ptr<BoundForward>, std::shared_ptr<Pool>, std::shared_ptr<Gate>>())
       .def("run", run<AnyLane>, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(),
-           nb::arg().none() = nb::none(), nb::arg().none() = nb::none());
+           nb::arg().none() = nb::none(), nb::arg().none() = nb::none(),
+           nb::arg().none() = nb::none());
 }
 
 }  // namespace
@@ -188,7 +176,9 @@ nb::class_<AnyLane> bind_lane(nb::module_& m, const char* name, const char* pool
 NB_MODULE(_native, m) {
   // A daemon thread may still hold a lane when the interpreter exits.
   nb::set_leak_warnings(false);
+  m.attr("BAND") = kBand;
   m.attr("LINE") = kLine;
+  m.attr("MOST_OUTPUTS") = std::size(Outputs{}.slots);
   m.attr("WIDTH_MULTIPLE") = kWidthMultiple;
   m.attr("NO_LIMIT") = kNoLimit;
 
@@ -234,10 +224,11 @@ NB_MODULE(_native, m) {
   m.def("usable_kernels", usable_kernels, nb::rv_policy::reference);
   m.def("amx_withheld", amx_withheld);
 
+  nb::class_<Height>(m, "Height").def(nb::init<Rows, int>());
   nb::class_<Slot>(m, "Slot").def(nb::init<Type, bool, int, int, size_t, bool>());
   nb::class_<PackedWeight>(m, "PackedWeight");
-  nb::class_<BoundForward>(m, "Forward")
-      .def(nb::init<const Kernels&, int, int>())
+  nb::class_<BoundForward> forward(m, "Forward");
+  forward.def(nb::init<const Kernels&, int, int>())
       .def("reserve_weight", reserve_weight)
       .def("pack_floats", pack_floats)
       .def("pack_blocks", pack_blocks)
@@ -258,6 +249,7 @@ NB_MODULE(_native, m) {
            nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
       .def("add_pool", add_pool)
       .def("finish", &BoundForward::finish);
+  bind_items(m, forward);
   bind_lane<Lane, ThreadPool>(m, "Lane", "ThreadPool").def("stand_by", &Lane::stand_by);
   bind_lane<OfflineLane, OfflinePool>(m, "OfflineLane", "OfflinePool");
   bind_eager(m);

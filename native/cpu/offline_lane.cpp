@@ -19,7 +19,7 @@ OfflineLane::OfflineLane(std::shared_ptr<const Forward> forward, std::shared_ptr
 Worked OfflineLane::run(const Batch& batch, float* out) {
   const Gate::Watch watch(*gate_);
   if (forward_->is_paged()) return run_as_team(batch, out);
-  const std::vector<Sequences> groups = cut_into_groups(batch, pool_->size());
+  const std::vector<Sequences> groups = forward_->cut_into_groups(batch, pool_->size());
   double started = 0;
   pool_->run(groups.size(), [&](int group, int seat) {
     if (group == 0) started = now();

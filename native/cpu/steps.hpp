@@ -33,7 +33,7 @@ enum class Activation {
   mish,
   mish_slope
 };
-enum class Pooling { first, last, max, mean, mean_sqrt, weighted_mean };
+enum class Pooling { first, last, max, mean, mean_sqrt, weighted_mean, sum };
 
 enum class Format { dense, q8_0, q4_0, q5_0, q4_k, q5_k, q6_k };
 

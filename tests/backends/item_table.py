@@ -144,7 +144,13 @@ CASES = [
         Case(f"window-{name}", partial(window_case, *shape))
         for name, *shape in [
             ("max", (9, 12), Window((3, 3), (2, 2), (1, 1, 1, 1)), Pooling.MAX, False),
-            ("max-dilated", (9, 8), Window((2, 3), (1, 2), (0, 1, 1, 2), (2, 2)), Pooling.MAX, 0),
+            (
+                "max-dilated",
+                (9, 8),
+                Window((2, 3), (1, 2), (0, 1, 1, 2), (2, 2)),
+                Pooling.MAX,
+                False,
+            ),
             ("mean", (6, 7), SAME, Pooling.MEAN, False),
             ("mean-with-padding", (6, 7), SAME, Pooling.MEAN, True),
             ("mean-whole", (17, 19), Window((17, 19)), Pooling.MEAN, False),

@@ -24,7 +24,7 @@ inline void pool_one(Pooling mode, const Matrix x, int width, int first, Span to
       store(y + i, v);
     }
   }
-  if (mode == Pooling::max) return;
+  if (mode == Pooling::max || mode == Pooling::sum) return;
   const float scale = 1 / (mode == Pooling::mean_sqrt ? __builtin_sqrtf(total) : total);
   for (int i = 0; i < width; i += kLanes) store(y + i, load(y + i) * scale);
 }

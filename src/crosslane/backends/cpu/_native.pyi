@@ -4,9 +4,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crosslane.preemption._gate import Gate
-from crosslane.program import Floats, Ints
+from crosslane.program import Floats, Ints, Items
 
+BAND: int
 LINE: int
+MOST_OUTPUTS: int
 NO_LIMIT: int
 WIDTH_MULTIPLE: int
 
@@ -62,6 +64,34 @@ class Slot:
         self, type: Type, tiled: bool, width: int, lines: int, offset: int, outside: bool, /
     ) -> None: ...
 
+class Height:
+    def __init__(self, of: Rows, each: int, /) -> None: ...
+
+class Axis:
+    def __init__(
+        self, from_: int, to: int, size: int, stride: int, padding: int, dilation: int, /
+    ) -> None: ...
+
+class Window:
+    def __init__(self, down: Axis, across: Axis, /) -> None: ...
+
+class Part:
+    def __init__(self, x: Slot, width: int, rows: int, /) -> None: ...
+
+class Carried:
+    def __init__(self, slot: Slot, rows: Height, /) -> None: ...
+
+class ItemPlan:
+    def __init__(
+        self,
+        item_bytes: int,
+        widest: int,
+        group_tokens: int,
+        steps_alone: int,
+        carried: list[Carried],
+        /,
+    ) -> None: ...
+
 class PackedWeight: ...
 
 class ThreadPool:
@@ -82,10 +112,10 @@ class Forward:
     def add_embed(
         self, out: list[Slot], words: Floats, types: Floats, positions: Floats, /
     ) -> None: ...
-    def add_input(self, rows: Rows, out: list[Slot], width: int, /) -> None: ...
+    def add_input(self, rows: Height, out: list[Slot], width: int, /) -> None: ...
     def add_norm(
         self,
-        rows: Rows,
+        rows: Height,
         out: list[Slot],
         x: Slot,
         residual: Slot | None,
@@ -96,10 +126,10 @@ class Forward:
         centred: bool,
         /,
     ) -> None: ...
-    def add_convert(self, rows: Rows, out: list[Slot], x: Slot, /) -> None: ...
+    def add_convert(self, rows: Height, out: list[Slot], x: Slot, /) -> None: ...
     def add_linear(
         self,
-        rows: Rows,
+        rows: Height,
         out: Slot,
         x: Slot,
         weight: PackedWeight,
@@ -140,7 +170,80 @@ class Forward:
         /,
     ) -> None: ...
     def add_pool(self, out: list[Slot], x: Slot, width: int, modes: list[Pooling], /) -> None: ...
-    def finish(self, result: Slot, rows: Rows, width: int, arena_row_bytes: int, /) -> None: ...
+    def add_feed(
+        self,
+        rows: Height,
+        out: list[Slot],
+        item_bytes: int,
+        offset: int,
+        is_bytes: bool,
+        planar: bool,
+        pixels: int,
+        channels: int,
+        run: int,
+        scale: Floats,
+        shift: Floats,
+        /,
+    ) -> None: ...
+    def add_conv(
+        self,
+        rows: Height,
+        out: Slot,
+        x: Slot,
+        residual: Slot | None,
+        weight: PackedWeight,
+        bias: Floats,
+        activation: Activation,
+        window: Window,
+        span: int,
+        bundle_columns: int,
+        starts: list[int],
+        run: int,
+        channels: int,
+        /,
+    ) -> None: ...
+    def add_depthwise(
+        self,
+        rows: Height,
+        out: list[Slot],
+        x: Slot,
+        residual: Slot | None,
+        weight: Floats,
+        bias: Floats,
+        activation: Activation,
+        window: Window,
+        /,
+    ) -> None: ...
+    def add_window_pool(
+        self,
+        rows: Height,
+        out: list[Slot],
+        x: Slot,
+        window: Window,
+        mode: Pooling,
+        counts_padding: bool,
+        /,
+    ) -> None: ...
+    def add_scale(
+        self,
+        rows: Height,
+        out: list[Slot],
+        x: Slot,
+        residual: Slot | None,
+        gate: Slot | None,
+        rows_per_gate: int,
+        scale: Floats,
+        shift: Floats,
+        activation: Activation,
+        /,
+    ) -> None: ...
+    def add_softmax(
+        self, rows: Height, out: list[Slot], x: Slot, width: int, log: bool, /
+    ) -> None: ...
+    def add_join(self, rows: Height, out: list[Slot], parts: list[Part], /) -> None: ...
+    def add_patches(self, out: list[Slot], x: Slot, pixels: int, table: Floats, /) -> None: ...
+    def take_items(self, plan: ItemPlan, /) -> None: ...
+    def finish(self, result: Slot, rows: Height, width: int, arena_row_bytes: int, /) -> None: ...
 
 class Lane:
     def __init__(self, forward: Forward, pool: ThreadPool, gate: Gate, /) -> None: ...
@@ -154,6 +257,7 @@ class Lane:
         result: Floats,
         pages: Ints | None = None,
         picks: Ints | None = None,
+        items: Items | None = None,
         /,
     ) -> tuple[float, float, float]: ...
 
@@ -168,5 +272,6 @@ class OfflineLane:
         result: Floats,
         pages: Ints | None = None,
         picks: Ints | None = None,
+        items: Items | None = None,
         /,
     ) -> tuple[float, float, float]: ...

@@ -9,11 +9,12 @@ import numpy as np
 from crosslane.backends.base import Backend, Lane, Worked
 from crosslane.backends.cpu import _native, topology
 from crosslane.backends.cpu._native import Type
+from crosslane.backends.cpu.buffers import Types
 from crosslane.backends.cpu.discovery import find_cpu
-from crosslane.backends.cpu.lowering import Types, lower, result_width, weight_bytes
+from crosslane.backends.cpu.lowering import lower, result_width, weight_bytes
 from crosslane.errors import CrosslaneError, DeviceError
 from crosslane.preemption.gates import gate_of
-from crosslane.program import PAGE_TOKENS, Batch, Floats, Linear, Program, Rows, Step
+from crosslane.program import PAGE_TOKENS, Batch, Floats, Program, Rows, Step
 
 MAX_THREADS = 1024
 
@@ -21,7 +22,6 @@ MAX_THREADS = 1024
 _TOKENS_PER_THREAD = 2048
 # Suspensions stretch an offline batch, so it is smaller: about 0.2 s of a thread's work in fp32.
 _OFFLINE_PRODUCTS = 1 << 33
-_TILE_ROWS = 16
 # A step reads every weight once, which takes about as long as multiplying a few dozen rows.
 _STEP_TOKENS, _STEP_TOKENS_PER_THREAD, _MOST_STEP_TOKENS = 256, 32, 1024
 _MOST_PICKS = 128  # each is a row of logits
@@ -56,7 +56,8 @@ class CpuBackend(Backend):
         self.hardware = f"{cpu.model} {self._kernels.name} {self._threads} threads"
 
     def compile(self, program: Program, max_tokens: int | None = None) -> Lane:
-        return self._compile(program, max_tokens or _TOKENS_PER_THREAD * self._threads, 0)
+        tokens = max_tokens or _whole_items(program, _TOKENS_PER_THREAD) * self._threads
+        return self._compile(program, tokens, 0)
 
     def compile_paged(self, program: Program, pages: int, max_tokens: int | None = None) -> Lane:
         """A page takes no memory until it is first written."""
@@ -101,7 +102,7 @@ class CpuBackend(Backend):
 class _CpuLane(Lane):
     @staticmethod
     def padded(tokens: int) -> int:
-        return tokens + -tokens % _TILE_ROWS
+        return tokens + -tokens % _native.BAND
 
     def __init__(
         self,
@@ -152,8 +153,10 @@ class _CpuLane(Lane):
                 )
                 return out[:, : self._output.width], *times
             count = batch.token_count if self._by_token else batch.sequence_count
-            out = np.empty((count, self._width), np.float32)
-            return out, *native.run(batch.tokens, batch.offsets, batch.pool_from, rows, out)
+            out = np.empty((count * self._output.pixels, self._width), np.float32)
+            return out, *native.run(
+                batch.tokens, batch.offsets, batch.pool_from, rows, out, None, None, batch.items
+            )
         except RuntimeError as error:
             raise DeviceError(f"cannot start the cpu's threads ({error}); use fewer") from error
 
@@ -173,8 +176,13 @@ def _explaining_memory_errors() -> Iterator[None]:
 
 def _offline_tokens(program: Program) -> int:
     """For each thread. With room for less than the longest sequence, some would get none."""
-    weights = sum(op.weight.size for op in program.ops if isinstance(op, Linear))
-    return min(max(_OFFLINE_PRODUCTS // max(weights, 1), program.max_length), _TOKENS_PER_THREAD)
+    tokens = int(_OFFLINE_PRODUCTS // max(sum(map(program.products, program.ops)), 1))
+    return _whole_items(program, min(max(tokens, program.max_length), _TOKENS_PER_THREAD))
+
+
+def _whole_items(program: Program, tokens: int) -> int:
+    """So that each thread gets as many as the next, and at least one."""
+    return max(tokens // program.max_length, 1) * program.max_length if program.form else tokens
 
 
 def _pool(threads: int, near: tuple[int, ...]) -> _native.ThreadPool:

@@ -1,20 +1,22 @@
-"""From a Program to native steps: choose how each value is stored, and where."""
+"""From a Program to native steps, with a place in the arena for each buffer."""
 
-from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cache, partial
 
 import numpy as np
 
 from crosslane.backends.cpu import _native
 from crosslane.backends.cpu._native import LINE, NO_LIMIT, WIDTH_MULTIPLE, PackedWeight, Slot, Type
-from crosslane.backends.cpu.packing import Run, pack, packed_bytes, pad, round_up, runs_of
+from crosslane.backends.cpu.buffers import Buffer, Types, choose_buffers
+from crosslane.backends.cpu.grouping import plan_items
+from crosslane.backends.cpu.item_lowering import add_item_step
+from crosslane.backends.cpu.packing import Run, pack, packed_bytes, pad, pad_bias, round_up, runs_of
 from crosslane.program import (
     Attention,
+    Conv,
     Embed,
-    Format,
     Input,
+    ItemOp,
     Linear,
     Lookup,
     Norm,
@@ -24,51 +26,8 @@ from crosslane.program import (
     Program,
     Rope,
     Rows,
-    Value,
 )
 from crosslane.program.arena import plan_arena
-
-
-@dataclass(frozen=True)
-class Types:
-    """What the multiplies on token rows take. Sums, norms, the residual and heads are fp32."""
-
-    linear: Type
-    attention: Type
-
-    def of(self, op: Linear | Lookup, run: Run) -> Type:
-        if run[0].format is not Format.F32:
-            return Type.F32  # the kernel codes the rows itself
-        if isinstance(op, Lookup):
-            return Type.F32 if self.linear is Type.F32 else Type.BF16
-        return Type.F32 if op.x.rows is Rows.SEQUENCES else self.linear
-
-
-@dataclass(frozen=True)
-class _Buffer:
-    """A value in one type and layout. Dense multiplies read tiled buffers; the rest, plain f32."""
-
-    value: Value
-    type: Type = Type.F32
-    tiled: bool = False
-
-    @property
-    def width(self) -> int:
-        return round_up(self.value.width)
-
-    @property
-    def lines(self) -> int:
-        lines = round_up(self.width * self.type.value, LINE) // LINE
-        if self.type is Type.I8:
-            return lines + 1  # for the row's range
-        return lines if self.tiled else lines | 1  # an odd stride spreads rows over cache sets
-
-
-@dataclass(frozen=True)
-class _Step:
-    op: Op | None  # None converts from one buffer to others
-    inputs: list[_Buffer]
-    outputs: list[_Buffer]
 
 
 def result_width(program: Program) -> int:
@@ -84,15 +43,16 @@ def weight_bytes(program: Program, types: Types) -> int:
         if isinstance(op, Linear | Lookup)
         for run in runs_of(op.weight if isinstance(op, Linear) else op.words)
     }
-    return sum(packed_bytes(*matrix) for matrix in matrices)
+    taps = sum(op.weight.size for op in program.ops if isinstance(op, Conv))
+    return sum(packed_bytes(*matrix) for matrix in matrices) + taps * types.conv.value
 
 
 def lower(program: Program, types: Types, forward: _native.Forward) -> None:
     """Fill `forward` with the steps of `program`."""
-    result = _Buffer(program.output)
-    steps = _choose_buffers(program, types, result)
+    result = Buffer(program.output)
+    steps = choose_buffers(program, types, result)
     uses = [[*step.inputs, *step.outputs] for step in steps] + [[result]]
-    sizes = {buffer: buffer.lines * LINE for use in uses for buffer in use}
+    sizes = {buffer: buffer.token_bytes(program) for use in uses for buffer in use}
     is_outside = result.value.rows is Rows.PICKS
     offsets, row_bytes = plan_arena(uses, sizes | {result: 0} if is_outside else sizes)
     slots = {b: Slot(b.type, b.tiled, b.width, b.lines, at, False) for b, at in offsets.items()}
@@ -105,49 +65,20 @@ def lower(program: Program, types: Types, forward: _native.Forward) -> None:
         return pack_once(run, types.of(op, run))
 
     for step in steps:
-        rows = _native.Rows[step.outputs[0].value.rows.name]
         out, inputs = [slots[b] for b in step.outputs], [slots[b] for b in step.inputs]
-        _add(forward, step.op, rows, out, inputs, packed, program.paged)
-    rows = _native.Rows[result.value.rows.name]
-    forward.finish(slots[result], rows, result_width(program), row_bytes)
-
-
-def _choose_buffers(program: Program, types: Types, result: _Buffer) -> list[_Step]:
-    def reads(op: Op) -> list[_Buffer]:
-        if isinstance(op, Linear):  # x for each run, and then the gate and the residual
-            forms = (
-                _Buffer(op.x, types.of(op, run), tiled=run[0].format is Format.F32)
-                for run in runs_of(op.weight)
-            )
-            return [*forms, *map(_Buffer, op.inputs[1:])]
-        if isinstance(op, Attention) and not program.paged:
-            return [_Buffer(op.qkv, types.attention, tiled=True)]
-        return [_Buffer(value) for value in op.inputs]
-
-    wanted: dict[Value, list[_Buffer]] = defaultdict(list)
-    for buffer in dict.fromkeys([result, *(b for op in program.ops for b in reads(op))]):
-        wanted[buffer.value].append(buffer)
-
-    steps = []
-    for op in program.ops:
-        outputs = wanted[op.out] or [_Buffer(op.out)]
-        if not isinstance(op, Linear | Attention):
-            steps.append(_Step(op, reads(op), outputs))
-            continue
-        # These write blocks, not rows: they fill one buffer, and cannot quantize it.
-        direct = max(outputs, key=lambda buffer: buffer.type.value)
-        if direct.type is Type.I8:
-            direct = _Buffer(op.out, types.attention)
-        steps.append(_Step(op, reads(op), [direct]))
-        if others := [buffer for buffer in outputs if buffer != direct]:
-            steps.append(_Step(None, [direct], others))
-    return steps
+        if program.form and isinstance(step.op, ItemOp):
+            add_item_step(forward, step, out, inputs, program.form)
+        else:
+            _add(forward, step.op, step.outputs[0].height, out, inputs, packed, program.paged)
+    if program.form:
+        forward.take_items(plan_items(program, steps, result, slots))
+    forward.finish(slots[result], result.height, result_width(program), row_bytes)
 
 
 def _add(
     forward: _native.Forward,
     op: Op | None,
-    rows: _native.Rows,
+    rows: _native.Height,
     out: list[Slot],
     inputs: list[Slot],
     packed: Callable[[Linear | Lookup, Run], PackedWeight],
@@ -170,7 +101,8 @@ def _add(
             runs, first = runs_of(op.weight), 0
             gate = None if op.gate is None else inputs[len(runs)]
             residual = None if op.residual is None else inputs[-1]
-            epilogue = pad(op.bias), _native.Activation[op.activation.name], gate, residual
+            bias = pad_bias(op.bias, op.activation)
+            epilogue = bias, _native.Activation[op.activation.name], gate, residual
             for run, x in zip(runs, inputs, strict=False):
                 forward.add_linear(rows, out[0], x, packed(op, run), first, *epilogue)
                 first += sum(slab.rows for slab in run)

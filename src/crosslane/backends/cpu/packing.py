@@ -6,7 +6,7 @@ import numpy as np
 
 from crosslane.backends.cpu import _native
 from crosslane.backends.cpu._native import WIDTH_MULTIPLE, PackedWeight, Type
-from crosslane.program import Floats, Format, Slab, Stored, Weight
+from crosslane.program import Activation, Floats, Format, Slab, Stored, Weight
 
 _WEIGHTS_AT_ONCE = 1 << 19
 
@@ -46,6 +46,13 @@ def pad(array: Floats, axis: int = -1) -> Floats:
     padding = [(0, 0)] * array.ndim
     padding[axis] = (0, -array.shape[axis] % WIDTH_MULTIPLE)
     return np.pad(array, padding) if padding[axis][1] else array
+
+
+def pad_bias(bias: Floats, activation: Activation) -> Floats:
+    """Some activations are not zero at zero, but they are far below it."""
+    if activation not in (Activation.SIGMOID, Activation.MISH_SLOPE):
+        return pad(bias)
+    return np.pad(bias, (0, -len(bias) % WIDTH_MULTIPLE), constant_values=-1000)
 
 
 def round_up(count: int, multiple: int = WIDTH_MULTIPLE) -> int:
