@@ -97,7 +97,9 @@ class ItemBuilder(Builder):
         return self._add(Softmax(_pixels(x).alike(), x, log))
 
     def join(self, *parts: Value) -> Value:
-        out = _pixels(parts[0]).alike(sum(part.width for part in parts))
+        out = parts[0].alike(sum(part.width for part in parts))
+        if out.rows is Rows.TOKENS:
+            raise ValueError("only pixels and heads can be joined")
         require_like(out, *(part.alike(out.width) for part in parts))
         return self._add(Join(out, parts))
 
