@@ -6,6 +6,8 @@ PyTorch is imported only by what needs it.
 import io
 import json
 from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
 
 import numpy as np
 from PIL import Image
@@ -40,6 +42,19 @@ def picture(seed=0, width=60, height=44):
     blobs = Image.fromarray(random.integers(0, 256, (3, 4, 3), np.uint8))
     smooth = np.asarray(blobs.resize((width, height), Image.Resampling.BICUBIC))
     return Image.fromarray((smooth + random.normal(0, 12, smooth.shape)).clip(0, 255).astype("u1"))
+
+
+def photographs(count):
+    """scikit-learn's two sample photographs, and then seeded crops of them."""
+    folder = Path(find_spec("sklearn").origin).parent / "datasets" / "images"
+    wholes = [Image.open(folder / name).convert("RGB") for name in ("china.jpg", "flower.jpg")]
+    boxes = np.random.default_rng(0).integers((0, 0, 380, 260), (260, 160, 640, 427), (count, 4))
+    return [*wholes, *(wholes[at % 2].crop(box) for at, box in enumerate(boxes.tolist()))][:count]
+
+
+def table(answers):
+    """What `classify` gives, as an array."""
+    return np.array([list(answer.values()) for answer in answers])
 
 
 def encoded(image, format="PNG", **options):

@@ -36,6 +36,7 @@ class Vit:
         if self._width % self._heads:
             raise config.error("hidden_size must be a multiple of num_attention_heads; correct it")
         config.expect("head_dim", self._width // self._heads)
+        self._padding = Padding(self._width // self._heads)
         self.pool_from = config.get("num_register_tokens", 4) if "registers" in kind else 0
         self.weights = checkpoint.read_weights()
         self._root = f"{kind}." if f"{kind}.embeddings.cls_token" in self.weights else ""
@@ -44,14 +45,18 @@ class Vit:
         """A row for each image, and how much of it is the embedding."""
         x = self._tokens(pixels)
         norms = ("norm1", "norm2") if self._is_dino else ("layernorm_before", "layernorm_after")
-        for index in range(self._config.count("num_hidden_layers", 12)):
+        layers, pool = self._config.count("num_hidden_layers", 12), self._builder.pool
+        needs_patches = self._is_dino and for_classifier
+        for index in range(layers):
             layer = f"encoder.layer.{index}."
-            x = self._attention(self._norm(x, layer + norms[0]), layer, x)
+            mixed = self._attention(self._norm(x, layer + norms[0]), layer)
+            if index == layers - 1 and not needs_patches:  # nothing reads the other tokens again
+                x, mixed = pool(x, Pooling.FIRST), pool(mixed, Pooling.FIRST)
+            weight, bias = self._scaled(layer, "attention.output.dense", x.width, "layer_scale1")
+            x = self._builder.linear(mixed, self._padding.last_axis(weight), bias, residual=x)
             x = self._mlp(self._norm(x, layer + norms[1]), layer, x)
-        if self._is_dino and for_classifier:
-            modes = Pooling.FIRST, Pooling.MEAN
-            return self._builder.pool(self._norm(x, "layernorm"), *modes), self._width
-        return self._norm(self._builder.pool(x, Pooling.FIRST), "layernorm"), self._width
+        x = self._norm(x, "layernorm")
+        return pool(x, Pooling.FIRST, Pooling.MEAN) if needs_patches else x, self._width
 
     def classifier(self, features: Value, labels: int) -> tuple[Floats, Floats]:
         weight = self.weights.read("classifier.weight", labels, features.width)
@@ -82,9 +87,8 @@ class Vit:
             table.insert(0, self._read("embeddings.register_tokens", 1, self.pool_from, width)[0])
         return self._builder.patches(x, np.concatenate([*table, grid.reshape(-1, width)]))
 
-    def _attention(self, x: Value, layer: str, residual: Value) -> Value:
-        width, head_width = self._width, self._width // self._heads
-        padding = Padding(head_width)
+    def _attention(self, x: Value, layer: str) -> Value:
+        width, padding = self._width, self._padding
         names = [f"{layer}attention.attention.{name}" for name in ("query", "key", "value")]
         weight = np.concatenate([self._read(f"{name}.weight", width, width) for name in names])
         bias = None
@@ -93,14 +97,14 @@ class Vit:
                 np.hstack([self._read(f"{name}.bias", width) for name in names])
             )
         qkv = self._builder.linear(x, padding.rows(Stored.of(weight)).floats(), bias)
-        x = self._builder.attention(qkv, self._heads, head_width**-0.5)
-        weight, bias = self._scaled(layer, "attention.output.dense", width, "layer_scale1")
-        return self._builder.linear(x, padding.last_axis(weight), bias, residual=residual)
+        return self._builder.attention(qkv, self._heads, (width // self._heads) ** -0.5)
 
     def _mlp(self, x: Value, layer: str, residual: Value) -> Value:
         config, linear = self._config, self._builder.linear
         if self._is_dino:
-            inner, up, down = int(x.width * config.get("mlp_ratio", 4.0)), "mlp.fc1", "mlp.fc2"
+            if not 0 < (ratio := config.get("mlp_ratio", 4.0)) < 1000:
+                raise config.error(f"mlp_ratio is {ratio}; set it to a small number, such as 4")
+            inner, up, down = int(x.width * ratio), "mlp.fc1", "mlp.fc2"
         else:
             inner = config.count("intermediate_size", 3072)
             up, down = "intermediate.dense", "output.dense"

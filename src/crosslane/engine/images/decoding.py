@@ -75,8 +75,8 @@ def _read(source: object) -> Image.Image:
         with _locks[id(source) % len(_locks)]:
             if getattr(source, "tile", None) and source.format not in (*FORMATS, "MPO"):
                 raise Unusable(
-                    f"is a {source.format} file, which is not read; call its load() first, or "
-                    f"save it as {_READABLE}"
+                    f"is in the format {source.format}, which is not read; call its load() "
+                    f"first, or save it as {_READABLE}"
                 )
             if getattr(source, "tile", None) and not getattr(source, "fp", None):
                 raise Unusable("was closed before it was read; keep it open, or pass its path")
@@ -124,7 +124,9 @@ def _loaded(image: Image.Image) -> Image.Image:
     size = f"is {width:,} x {height:,} pixels"
     if width * height > MAX_PIXELS:
         raise Unusable(f"{size}, and the limit is {MAX_PIXELS:,} in all; scale it down")
-    if not 0 < max(width, height) <= MAX_RATIO * min(width, height):
+    if not width * height:
+        raise Unusable("has no pixels; replace it, or leave it out")
+    if max(width, height) > MAX_RATIO * min(width, height):
         raise Unusable(f"{size}, and a side may be at most {MAX_RATIO} times the other; crop it")
     image.load()
     turn = None

@@ -22,7 +22,7 @@ def require_pillow(name: str) -> None:
 
 
 class ImageInterface(Outputs):
-    """A lane's row for an image is its embedding, and then a logit for each label."""
+    """A lane's row for an image starts with its embedding, and ends with a logit for each label."""
 
     pooling = ()
     _normalize = False
@@ -96,7 +96,7 @@ class ImageInterface(Outputs):
         return self.batch(np.zeros((1, self.item_size), np.uint8))
 
     def logits(self, rows: Floats) -> Floats:
-        return np.ascontiguousarray(rows[:, self.width :])
+        return np.ascontiguousarray(rows[:, -len(self.labels) :])
 
     def not_finite(self, index: int, source: object = None) -> NumericalImageError:
         return NumericalImageError(index, super().not_finite(index).reason, name_of(source))

@@ -15,11 +15,12 @@ from crosslane.engine.images.interface import ImageInterface
 from crosslane.engine.images.sources import Encoded, Source, Sources
 from crosslane.engine.model import Model
 from crosslane.engine.results import Usage, add_usage
-from crosslane.engine.waiting import blocking
+from crosslane.engine.waiting import blocking, this_thread
 from crosslane.errors import InputError
 from crosslane.helpers import Shared
 from crosslane.program import Floats
 from crosslane.program._rows import deliver
+from crosslane.scheduling.work import NEVER
 
 
 class ImageModel(Model):
@@ -79,8 +80,8 @@ class ImageModel(Model):
         """Return each image's probability for every label, in the order of `labels`."""
         self._require("classify")
         self._refuse(long_text=long_text != "truncate")
-        call, columns = self._call(priority, timeout), (self.dimensions, len(self.labels))
-        logits = await self._columns(call, _listed(images), *columns, False, usage)
+        call, count = self._call(priority, timeout), len(self.labels)
+        logits = await self._columns(call, _listed(images), -count, count, False, usage)
         return await self._labelled(call, logits)
 
     async def aembed_chunks(self, *_: Any, **__: Any) -> NoReturn:
@@ -99,7 +100,7 @@ class ImageModel(Model):
         normalize: bool,
         usage: Usage | None,
     ) -> Floats:
-        """Run the images, and keep so many columns of each result."""
+        """Run the images, and keep `count` columns of each result, from `first` on."""
         arguments.check_usage(usage)
         interface, out, done = self._interface, np.empty((len(sources), count), np.float32), 0
 
@@ -110,7 +111,10 @@ class ImageModel(Model):
                 raise interface.not_finite(bad, sources[bad])
             done += len(rows)
 
-        if len(sources) == 1 and not call.deployment.is_offline and tracing.current is None:
+        # A thread that is decoding cannot leave at a deadline.
+        is_free = not (this_thread.blocking and call.deadline < NEVER)
+        is_query = len(sources) == 1 and is_free and not call.deployment.is_offline
+        if is_query and tracing.current is None:
             receive(await call.ask(await call.aside(partial(interface.pack, sources))))
         else:
             with call:
