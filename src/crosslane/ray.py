@@ -10,6 +10,7 @@ import pyarrow as pa
 from crosslane.engine import LongText, Usage, load
 from crosslane.errors import InputError, TextError
 from crosslane.jobs.tasks import Embed
+from crosslane.jobs.workers import noun_of
 
 try:
     import ray
@@ -80,7 +81,9 @@ class Embedder:
                 self._column,
             ]
             row = ", ".join(f"{name}={_show(batch[name], error.index)}" for name in shown)
-            raise InputError(f"in the row with {row}: the text {error.reason}") from None
+            raise InputError(
+                f"in the row with {row}: the {noun_of(self._model)} {error.reason}"
+            ) from None
         if is_arrow:
             column = pa.FixedSizeListArray.from_arrays(vectors.reshape(-1), vectors.shape[1])
             return batch.append_column(self._output_column, column)

@@ -19,6 +19,7 @@ from crosslane.jobs.reading import ReadOptions
 from crosslane.jobs.tasks import Embed
 from tests.on_ray.rig import finish, make_texts, vectors_of, write
 from tests.tiny_checkpoints import assert_close
+from tests.tiny_vision import encoded, picture, save_vision
 
 
 @pytest.fixture
@@ -183,3 +184,16 @@ def test_the_embedder_names_what_is_wrong(tiny, batch_of, columns, message):
 
     with pytest.raises(InputError, match=message):
         Embedder(tiny(), device="cpu", long_text="refuse")(batch_of(columns))
+
+
+def test_a_model_of_images_takes_a_column_of_files_but_not_the_commands_texts(tmp_path):
+    from crosslane.ray import Embedder
+
+    folder, files = save_vision(tmp_path), [encoded(picture(seed)) for seed in range(2)]
+    embedder = Embedder(folder, column="bytes", device="cpu", precision="fp32")
+    assert_close(vectors_of(embedder(pa.table({"bytes": files}))), embedder._model.embed(files))
+    with pytest.raises(InputError, match=r"id=8, .*: the image is empty"):
+        embedder(pa.table({"id": [7, 8], "bytes": [files[0], b""]}))
+    loader = Loader(str(folder), "cpu", "fp32", 1, None, None)
+    with pytest.raises(InputError, match="leave --ray out"):
+        Worker(Job(Embed(), loader, None, tmp_path, tmp_path))

@@ -10,7 +10,7 @@ from crosslane.cli import elsewhere, job
 from crosslane.cli import options as o
 from crosslane.cli.devices import as_json, as_text
 from crosslane.cli.generate import generate
-from crosslane.cli.loading import Loader
+from crosslane.cli.loading import Loader, refuse_graph
 from crosslane.cli.offline import run as run_offline
 from crosslane.cli.outputs import print_out
 from crosslane.cli.plan import run as run_plan
@@ -78,7 +78,8 @@ def embed(
     server: o.Server = None,
     ray: o.Ray = None,
 ) -> None:
-    """Turn each text into a vector."""
+    """Turn each text or image into a vector."""
+    refuse_graph(model)
     if prefix is not None:
         if prompt is not None:
             raise InputError("both --prompt and --prefix were given; leave one out")
@@ -130,6 +131,7 @@ def rerank(
     trace: o.Trace = None,
 ) -> None:
     """Score how well each text answers a query. The scores stay in input order."""
+    refuse_graph(model)
     task = Rerank(job.from_shell(query, "--query"), raw, long_text)
     reading = ReadOptions(column, id_column, format_, encoding, delimiter, header_line, quoting)
     loader = Loader(model, device, precision, threads, revision, gpu_memory, plan, quantize)
@@ -145,6 +147,7 @@ def classify(
     output: o.Output = None,
     rejects: o.Rejects = None,
     restart: o.Restart = False,
+    top_k: o.TopK = None,
     long_text: o.LongTextOption = "truncate",
     column: o.Column = None,
     id_column: o.IdColumn = None,
@@ -162,11 +165,12 @@ def classify(
     quantize: o.Quantize = None,
     trace: o.Trace = None,
 ) -> None:
-    """Give each text a probability for each of the model's labels."""
+    """Give each text or image a probability for each of the model's labels."""
+    refuse_graph(model)
     task = Classify(long_text)
     reading = ReadOptions(column, id_column, format_, encoding, delimiter, header_line, quoting)
     loader = Loader(model, device, precision, threads, revision, gpu_memory, plan, quantize)
-    ends = job.Ends(input_, texts, reading, output, rejects, restart, trace)
+    ends = job.Ends(input_, texts, reading, output, rejects, restart, trace, top_k)
     job.run("Classified", task, job.here(task, loader), ends)
 
 

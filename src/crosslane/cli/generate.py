@@ -13,7 +13,7 @@ from typer import Option
 
 from crosslane.cli import options as o
 from crosslane.cli.job import from_shell
-from crosslane.cli.loading import Loader
+from crosslane.cli.loading import Loader, refuse_graph
 from crosslane.cli.outputs import ending_if_the_reader_leaves, tracing
 from crosslane.cli.terminal import say
 from crosslane.cli.wording import count, listed
@@ -76,6 +76,7 @@ def generate(
 ) -> None:
     """Answer a prompt, or go on from it."""
     # The model loads last, so that a mistake in a flag or a file is reported at once.
+    refuse_graph(model)
     if raw and system is not None:
         raise InputError("--system is for a chat, and --raw turns that off; leave one out")
     system = system and from_shell(system, "--system")

@@ -4,7 +4,17 @@ from dataclasses import dataclass
 
 from crosslane.engine import Model, configure
 from crosslane.engine.arguments import byte_count
+from crosslane.engine.graphs import is_graph
 from crosslane.engine.loading import open_model
+from crosslane.errors import InputError
+
+
+def refuse_graph(name: str) -> None:
+    if is_graph(name):
+        raise InputError(
+            f"{name} is an ONNX graph, which takes arrays and not texts or images; run it from "
+            "Python with crosslane.load(...).run, or see how it would run with `crosslane plan`"
+        )
 
 
 @dataclass(frozen=True)

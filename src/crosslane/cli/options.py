@@ -15,7 +15,7 @@ Input = Annotated[
     Argument(
         metavar="INPUT",
         help="Text (one a line), CSV, TSV, JSON Lines or Parquet, or a folder of such files. "
-        "- or none is standard input.",
+        "- or none is standard input. For a model of images, an image or a folder.",
     ),
 ]
 Texts = Annotated[
@@ -179,6 +179,15 @@ Normalize = Annotated[
         "--normalize/--no-normalize",
         help="Scale vectors to length 1, or not.",
         show_default="as the model says",
+    ),
+]
+TopK = Annotated[
+    int | None,
+    Option(
+        metavar="N",
+        min=1,
+        help="Write only the N likeliest labels, best first. For JSON Lines.",
+        show_default="all, or 5 for images on a terminal",
     ),
 ]
 Query = Annotated[str, Option(metavar="TEXT", help="What each text is scored against.")]

@@ -67,7 +67,7 @@ def progress_bar(source: Source, *, shares_stdout: bool) -> Iterator[Callable[[T
         job = bar.add_task("", total=None if source.fraction_read() is None else 1)
 
         def show(tally: Tally) -> None:
-            description = f"{count(tally.texts, 'text')}, {_rate(tally)}"
+            description = f"{count(tally.texts, source.noun)}, {_rate(tally, source.noun)}"
             bar.update(job, completed=source.fraction_read(), description=description)
 
         yield show
@@ -100,8 +100,8 @@ def counting_off(steps: Sequence[str]) -> Iterator[Callable[[], None]]:
 def summary(
     verb: str, tally: Tally, source: Source, worker: Worker, targets: Targets
 ) -> Iterator[str]:
-    origin = source.origin
-    if source.parts:
+    origin, noun = source.origin, source.noun
+    if source.parts and noun == "text":
         yield f"Read {count(len(source.parts), 'file')} in {origin.name}."
     yield from origin.decisions
     if origin.blanks:
@@ -111,10 +111,10 @@ def summary(
             f"{origin.first_blank}{file}; blank lines have no row in the output."
         )
     if tally.resumed:
-        yield f"Resumed after {count(tally.resumed, 'text')}; the time and rate are of the rest."
+        yield f"Resumed after {count(tally.resumed, noun)}; the time and rate are of the rest."
     if tally.rejected:
         fate = "NaN" if targets.is_array else "nothing"
-        rows = count(tally.rejected, "row")
+        rows = count(tally.rejected, "row" if noun == "text" else noun)
         yield f"Rejected {rows}, for which the output has {fate}; see {targets.rejects}."
     if tally.empty_texts:
         yield f"Kept a row for {count(tally.empty_texts, 'empty text')}."
@@ -124,12 +124,13 @@ def summary(
     texts = tally.texts - tally.rejected
     chunks = f" as {tally.rows:,} chunks" if tally.rows != texts else ""
     limit = f" to {worker.about.max_length:,} tokens" if tally.usage.truncated else ""
+    cut = f"; {tally.usage.truncated:,} truncated{limit}" if noun == "text" else ""
     yield (
-        f"{verb} {count(texts, 'text')}{chunks} on {devices} "
-        f"({tally.seconds:.2f} s, {_rate(tally)}); {tally.usage.truncated:,} truncated{limit}."
+        f"{verb} {count(texts, noun)}{chunks} on {devices} "
+        f"({tally.seconds:.2f} s, {_rate(tally, noun)}){cut}."
     )
 
 
-def _rate(tally: Tally) -> str:
+def _rate(tally: Tally, noun: str) -> str:
     rate = (tally.texts - tally.resumed) / tally.seconds if tally.seconds else 0
-    return f"{rate:,.{1 if 0 < rate < 10 else 0}f} texts/s"
+    return f"{rate:,.{1 if 0 < rate < 10 else 0}f} {noun}s/s"

@@ -9,7 +9,7 @@ import numpy as np
 
 from crosslane.engine import Usage
 from crosslane.errors import TextError
-from crosslane.jobs.reading import Bad, Record
+from crosslane.jobs.reading import Bad, Noun, Record
 from crosslane.jobs.results import Results
 from crosslane.jobs.workers import Worker
 
@@ -20,6 +20,7 @@ class Answer:
 
     records: list[Record]
     texts: list[str]
+    noun: Noun = "text"
     results: Results = field(init=False)  # of the records that are not in `bad`
     bad: dict[int, str] = field(default_factory=dict)  # causes, by index in the block
     usage: Usage = field(default_factory=Usage)
@@ -32,13 +33,13 @@ class Answer:
         return ids
 
     def refuse(self, index: int, error: TextError) -> None:
-        self.bad[index] = f"the text {error.reason}"
+        self.bad[index] = f"the {self.noun} {error.reason}"
 
 
 def answer(worker: Worker, records: list[Record], rejecting: bool) -> Answer:
     """Unless `rejecting`, it gives up at the first bad record, and there are no results."""
     started = time.perf_counter()
-    found = Answer(records, [text for text, _, _ in records])
+    found = Answer(records, [text for text, _, _ in records], worker.about.noun)
     if rejecting:
         found.bad = {i: id_.cause for i, (_, id_, _) in enumerate(records) if type(id_) is Bad}
         good = [index for index in range(len(records)) if index not in found.bad]

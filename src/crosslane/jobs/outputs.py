@@ -25,6 +25,7 @@ from crosslane.jobs.writing.encoders import as_text
 class Targets:
     output: Path | None  # none: standard output
     rejects: Path | None = None
+    top_k: int | None = None  # of the labels, in JSON Lines
 
     @property
     def is_array(self) -> bool:
@@ -41,7 +42,7 @@ def open_outputs(
     targets: Targets, source: Source, options: Options, *, chunked: bool, restart: bool
 ) -> Iterator["Outputs"]:
     """The files appear only if the block succeeds, and the results last of all."""
-    check_format(targets.output, source, chunked)
+    check_format(targets.output, source, chunked, targets.top_k)
     with ExitStack() as stack:
         yield Outputs(stack, targets, source, options, restart)
 
@@ -78,7 +79,7 @@ class Outputs:
         with reporting(path):
             tally = journal.begin(about) if journal else Tally()
             footers = journal.files["footers"] if journal else None
-            self._encoder = choose_encoder(path, self._file, source, footers)
+            self._encoder = choose_encoder(path, self._file, source, footers, self._targets.top_k)
             self._stack.enter_context(closing(self._encoder))
             shape = replace(nothing, files=source.files_of(0, 0))
             self._encoder.write(shape, tally.texts, [] if source.has_ids else None)
@@ -137,7 +138,8 @@ class Outputs:
         assert self._rejects is not None
         raw, id_, line = found.records[index]
         known = {"id": id_} if self._source.has_ids and not isinstance(id_, Bad) else {}
-        fields = {"file": self._source.name_of(row), "line": line, "row": row, **known}
+        place = {"line": line} if self._source.origin_of(row).unit else {}
+        fields = {"file": self._source.name_of(row), **place, "row": row, **known}
         file = self._journal.files["rejects"] if self._journal else self._rejects
         with reporting(self._targets.output if self._journal else self._targets.rejects):
             _write_line(file, **fields, cause=found.bad[index], raw=raw)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from crosslane.engine import Model, Usage
+from crosslane.engine.images.model import ImageModel
+from crosslane.jobs.reading import Noun
 from crosslane.jobs.results import Results
 from crosslane.jobs.tasks import Task
 
@@ -18,6 +20,7 @@ class About:
     max_length: int
     prompts: Mapping[str, str]
     labels: Sequence[str] = ()
+    noun: Noun = "text"  # what it takes
 
 
 class Worker(Protocol):
@@ -34,13 +37,19 @@ class Worker(Protocol):
         """The devices that are out of use, and why."""
 
 
+def noun_of(model: Model) -> Noun:
+    return "image" if isinstance(model, ImageModel) else "text"
+
+
 class Local:
     in_flight = 1
 
     def __init__(self, model: Model, task: Task) -> None:
         self.model, self._task = model, task
-        digest = model._interface.digest
-        self.about = About(digest, model.precision, model.max_length, model.prompts, model.labels)
+        digest, noun = model._interface.digest, noun_of(model)
+        self.about = About(
+            digest, model.precision, model.max_length, model.prompts, model.labels, noun
+        )
 
     def __call__(self, texts: list[str], usage: Usage) -> Results:
         return self._task(self.model, texts, usage)

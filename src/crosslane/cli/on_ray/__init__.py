@@ -11,7 +11,7 @@ from pathlib import Path
 from crosslane.cli.loading import Loader
 from crosslane.cli.terminal import say
 from crosslane.errors import InputError
-from crosslane.jobs.reading import ReadOptions
+from crosslane.jobs.reading import ReadOptions, holds_images
 from crosslane.jobs.tasks import Embed, EmbedChunks
 
 
@@ -41,6 +41,8 @@ def run(
             raise InputError(f"--ray needs {what}; give a path that every node can reach")
     assert input_ is not None
     assert output is not None
+    if holds_images(Path(input_)):
+        raise InputError(f"{input_} holds images, and --ray reads only texts; leave --ray out")
     check_device(loader.device)
     if Path(loader.name).exists():  # a worker has a working folder of its own
         loader = replace(loader, name=str(Path(loader.name).resolve()))

@@ -18,8 +18,9 @@ import pyarrow.parquet as pq
 from crosslane.cli.loading import Loader
 from crosslane.cli.on_ray.pieces import Piece, Reader
 from crosslane.engine import Usage
-from crosslane.errors import CrosslaneError, OutputError, TextError
+from crosslane.errors import CrosslaneError, InputError, OutputError, TextError
 from crosslane.jobs.tasks import Embed, EmbedChunks
+from crosslane.jobs.workers import noun_of
 from crosslane.jobs.writing.destination import reporting
 
 # One call, which is also one row group of the output.
@@ -63,6 +64,10 @@ class Worker:
             self._model = job.loader.load()
         except CrosslaneError as error:
             raise type(error)(f"{error} (on {socket.gethostname()})") from error
+        if noun_of(self._model) == "image":
+            raise InputError(
+                f"{job.loader.name} takes images, and --ray reads only texts; leave --ray out"
+            )
         self._no_results = job.task(self._model, [], Usage())  # checks the task's options
 
     def __call__(self, piece: Piece) -> Receipt:

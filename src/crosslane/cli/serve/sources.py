@@ -7,6 +7,7 @@ from pathlib import Path
 from huggingface_hub import constants
 
 from crosslane.cli.job import from_shell
+from crosslane.cli.loading import refuse_graph
 from crosslane.cli.serve import values
 from crosslane.cli.serve.tei import Translation
 from crosslane.cli.wording import count
@@ -25,6 +26,8 @@ def choose_sources(
 ) -> tuple[Source, ...]:
     if not models or not all(models):
         raise InputError("no model was given; add a name on the Hugging Face Hub, or a folder")
+    for model in models:
+        refuse_graph(model)
     for_one = {
         "--revision": revision,
         "--pooling": pooling,

@@ -12,11 +12,13 @@ from crosslane.jobs.reading.decoding import read_lines
 from crosslane.jobs.reading.delimited import read_table
 from crosslane.jobs.reading.folder import open_folder
 from crosslane.jobs.reading.guessing import guess_format
+from crosslane.jobs.reading.images import holds_images, open_images
 from crosslane.jobs.reading.layout import SEARCHED_LINES
 from crosslane.jobs.reading.lines import read_json_lines, read_text
 from crosslane.jobs.reading.source import (
     Bad,
     Format,
+    Noun,
     Origin,
     ReadOptions,
     Record,
@@ -28,10 +30,13 @@ from crosslane.jobs.reading.stream import Stream, open_stream
 __all__ = [
     "Bad",
     "Format",
+    "Noun",
     "ReadOptions",
     "Record",
     "Source",
     "SourceError",
+    "holds_images",
+    "open_images",
     "open_input",
     "open_source",
     "source_of",

@@ -14,16 +14,22 @@ from crosslane.jobs.reading.source import Origin, Part, Record, Source
 OpenFile = Callable[[Path], AbstractContextManager[Source]]
 
 
-@contextmanager
-def open_folder(folder: Path, open_file: OpenFile, ours: Collection[Path]) -> Iterator[Source]:
-    """`ours` are the files that the job writes. One file is open at a time."""
-    files = {_name(path.relative_to(folder)): path for path in list_files(folder, ours)}
-    if not files:
+def open_folder(
+    folder: Path, open_file: OpenFile, ours: Collection[Path]
+) -> AbstractContextManager[Source]:
+    """`ours` are the files that the job writes."""
+    if not (files := named(list_files(folder, ours), folder)):
         raise InputError(
             f"{folder}: the folder has no files, but for any whose names start with . or _; "
             "check the path"
         )
-    reader = _Files(Origin(str(folder)), files, open_file)
+    return open_files(Origin(str(folder)), files, open_file)
+
+
+@contextmanager
+def open_files(origin: Origin, files: dict[str, Path], open_file: OpenFile) -> Iterator[Source]:
+    """One is open at a time."""
+    reader = _Files(origin, files, open_file)
     with closing(reader.records()) as records:
         first = list(islice(records, 1))
         yield Source(
@@ -75,8 +81,10 @@ def _walk(path: Path, skipped: list[os.stat_result]) -> Iterator[Path]:
         raise InputError(f"{path}: it is a pipe or a device, not a file; move it out of the folder")
 
 
-def _name(path: Path) -> str:
-    return os.fsencode(path).decode(errors="backslashreplace")
+def named(files: list[Path], folder: Path) -> dict[str, Path]:
+    """By their paths within the folder, with any bytes that are not UTF-8 as escapes."""
+    names = (os.fsencode(path.relative_to(folder)) for path in files)
+    return dict(zip((name.decode(errors="backslashreplace") for name in names), files, strict=True))
 
 
 class _Files:

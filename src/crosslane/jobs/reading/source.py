@@ -8,11 +8,12 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from operator import itemgetter
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from crosslane.errors import InputError
 
 Record = tuple[str, Any, int]  # a text, its id, and its line (or row) counted from 1
+Noun = Literal["text", "image"]
 
 
 class SourceError(InputError):
@@ -62,7 +63,7 @@ class Origin:
     """Names the places of an input in messages, and collects what a reader decided about it."""
 
     name: str
-    unit: str = "line"
+    unit: str = "line"  # empty if the input is all one record
     decisions: list[str] = field(default_factory=list)
     blanks: int = 0
     first_blank: int = 0
@@ -71,7 +72,9 @@ class Origin:
     undecodable: dict[int, str] = field(default_factory=dict)  # causes, for lines let through
 
     def error(self, place: int | None, message: str) -> SourceError:
-        where = self.name if place is None else f"{self.name}, {self.unit} {place}"
+        where = (
+            f"{self.name}, {self.unit} {place}" if self.unit and place is not None else self.name
+        )
         error = SourceError(f"{where}: {message}")
         error.cause = message
         return error
@@ -118,6 +121,7 @@ class Source:
     # What can be read again, by its name in the folder. A lone file has the name "".
     paths: Mapping[str, Path] = field(default_factory=dict)
     parts: Sequence[Part] = ()  # a folder's files, as far as they have been opened
+    noun: Noun = "text"  # what a record is. An image's text is its path.
 
     def origin_of(self, row: int) -> Origin:
         return self.parts[self._part_at(row)].origin if self.parts else self.origin

@@ -11,6 +11,7 @@ from typing import Any
 
 from crosslane.errors import InputError
 from crosslane.jobs.reading.source import Origin
+from crosslane.jobs.signatures import SIGNATURE
 
 _HEAD_BYTES = 1 << 16
 
@@ -25,6 +26,7 @@ _NOT_TEXT = {
     rb"\{\\rtf": "rich text; save it as plain text",
     rb"ARROW1\0": "an Arrow file; save it as Parquet",
     rb"\x93NUMPY": "a NumPy array; give a file of texts",
+    SIGNATURE: "an image, not text; name its file or folder to a model of images, or move it away",
 }
 
 

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from crosslane.jobs.reading import Noun
+
 
 @dataclass(frozen=True)
 class Particulars:
@@ -17,3 +19,4 @@ class Particulars:
     empty_text_ids: list[int]
     max_body_bytes: int
     overrides: list[str]  # the server's flags that change the checkpoint's vectors
+    input: Noun = "text"

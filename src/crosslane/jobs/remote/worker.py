@@ -1,8 +1,9 @@
 """Turns a block of texts into requests that give the vectors of a local run."""
 
 import re
-from binascii import a2b_base64
+from binascii import a2b_base64, b2a_base64
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -13,12 +14,14 @@ from crosslane.errors import InputError, TextError
 from crosslane.jobs.remote.client import Client, ServerError, message_of
 from crosslane.jobs.remote.particulars import Particulars
 from crosslane.jobs.results import Results
+from crosslane.jobs.signatures import is_a_base64_image
 from crosslane.jobs.tasks import Embed
 from crosslane.jobs.workers import About
 from crosslane.program import Floats
 
 _IN_FLIGHT = 4  # so that the server tokenizes, runs and writes at once
-_ABOUT_A_TEXT = re.compile(r"text (\d+) (.*)", re.DOTALL)
+_IMAGE_BYTES = 4 << 20  # that a request gathers, so that a block's files are never all in memory
+_ABOUT_A_TEXT = re.compile(r"(?:text|image) (\d+) (.*)", re.DOTALL)
 
 
 class _Info(msgspec.Struct):
@@ -48,12 +51,18 @@ class Remote:
         self._client, self._model = Client(url, model, key, _IN_FLIGHT), model
         self.url = self._client.url
         self._info = info = self._ask_info()
-        if "embedding" not in info.model_type:
+        if "embedding" not in info.model_type and info.crosslane.input == "text":
             does = "generates text" if "generator" in info.model_type else "scores or classifies"
             raise InputError(f"{model} cannot embed: it {does}; name another model")
         served = info.crosslane
         self.overrides = served.overrides
-        self.about = About(served.digest, served.precision, info.max_input_length, served.prompts)
+        self.about = About(
+            served.digest,
+            served.precision,
+            info.max_input_length,
+            served.prompts,
+            noun=served.input,
+        )
         self._width = arguments.whole_number(
             "dimensions", task.dimensions or served.dimensions, 1, served.dimensions
         )
@@ -67,15 +76,10 @@ class Remote:
         }
 
     def __call__(self, texts: list[str], usage: Usage) -> Results:
-        if self._prefix:
-            texts = [self._prefix + text for text in texts]
         vectors, used = np.empty((len(texts), self._width), np.float32), Usage()
-        # The server refuses an empty text, but takes its tokens. Those would slow the others.
-        rows = [row for row, text in enumerate(texts) if text]
-        self._fill(vectors, rows, [texts[row] for row in rows], used)
-        if empty := [row for row, text in enumerate(texts) if not text]:
-            self._fill(vectors, empty[:1], [self._info.crosslane.empty_text_ids], used)
-            vectors[empty] = vectors[empty[0]]
+        (self._send_images if self.about.noun == "image" else self._send_texts)(
+            vectors, texts, used
+        )
         if texts:
             self._check_model()
         usage.tokens += used.tokens
@@ -90,6 +94,31 @@ class Remote:
 
     def close(self) -> None:
         self._client.close()
+
+    def _send_texts(self, vectors: Floats, texts: list[str], used: Usage) -> None:
+        if self._prefix:
+            texts = [self._prefix + text for text in texts]
+        # The server refuses an empty text, but takes its tokens. Those would slow the others.
+        rows = [row for row, text in enumerate(texts) if text]
+        inputs = [{"text": text} if is_a_base64_image(text) else text for text in texts if text]
+        self._fill(vectors, rows, inputs, used)
+        if empty := [row for row, text in enumerate(texts) if not text]:
+            self._fill(vectors, empty[:1], [self._info.crosslane.empty_text_ids], used)
+            vectors[empty] = vectors[empty[0]]
+
+    def _send_images(self, vectors: Floats, paths: list[str], used: Usage) -> None:
+        inputs, size = [], 0
+        for row, path in enumerate(paths):
+            try:
+                with Path(path).open("rb") as file:  # more than a body would be refused anyway
+                    data = file.read(self._info.crosslane.max_body_bytes)
+            except OSError as error:
+                raise TextError(row, f"cannot be read ({error.strerror})") from None
+            inputs.append({"image": b2a_base64(data, newline=False).decode()})
+            size += len(data)
+            if size >= _IMAGE_BYTES or row == len(paths) - 1:
+                self._fill(vectors, [*range(row + 1 - len(inputs), row + 1)], inputs, used)
+                inputs, size = [], 0
 
     def _fill(self, vectors: Floats, rows: list[int], inputs: Sequence[Any], used: Usage) -> None:
         """In as many requests as the server's limits call for."""

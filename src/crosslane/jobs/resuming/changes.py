@@ -107,9 +107,10 @@ class RecordsDigest:
 
     def add(self, records: list[Record], texts: list[str]) -> None:
         lengths, characters, ids, files = self._hashes
-        lengths.update(array("q", map(len, texts)))
-        for at in range(0, len(texts), _AT_ONCE):
-            characters.update("".join(texts[at : at + _AT_ONCE]).encode(errors="surrogatepass"))
+        if self._source.noun == "text":  # an image's is its path, and the folder may be moved
+            lengths.update(array("q", map(len, texts)))
+            for at in range(0, len(texts), _AT_ONCE):
+                characters.update("".join(texts[at : at + _AT_ONCE]).encode(errors="surrogatepass"))
         if self._source.has_ids:
             ids.update("".join([f"{id_!a}\n" for _, id_, _ in records]).encode())
         if names := self._source.files_of(self._count, len(texts)):

@@ -158,9 +158,11 @@ class Journal:
             self._saved.at_bad_row = True
             with suppress(OSError):
                 stored.store(self._folder / stored.STATE, self._saved)
-        first = "mend the row or add --rejects, and " if at_bad_row else ""
+        noun = self._source.noun
+        bad = "row" if noun == "text" else noun
+        first = f"mend the {bad} or add --rejects, and " if at_bad_row else ""
         _log.warning(
-            f"{self._path} is unfinished, with {self._saved.texts:,} texts saved; "
+            f"{self._path} is unfinished, with {self._saved.texts:,} {noun}s saved; "
             f"{first}run the command again to go on"
         )
 
@@ -170,6 +172,10 @@ class Journal:
                 raise stored.damaged(self._folder / name)
         if not (saved.at_bad_row and self._inputs):
             changes.check_files(stored.load_inputs(self._folder), self._inputs, self._source)
+        elif self._source.noun == "image":  # the records' digest has only their names
+            both = stored.load_inputs(self._folder), self._inputs
+            before, now = (dict(islice(each.items(), max(saved.texts, 1))) for each in both)
+            changes.check_files(before, now, self._source)
         blocks = Blocks(islice(self._source.records, max(saved.texts, 0)))
         for block in blocks:
             self._records.add(block, [text for text, _, _ in block])

@@ -9,7 +9,9 @@ from typing import Any, BinaryIO
 import numpy as np
 import orjson
 
+from crosslane.engine.scores import best
 from crosslane.jobs.results import Results
+from crosslane.program import Floats
 
 
 class Encoder(ABC):
@@ -62,8 +64,8 @@ class NpyEncoder(Encoder):
 class JsonLinesEncoder(Encoder):
     """A number gets the fewest digits that read back as the same float32."""
 
-    def __init__(self, file: BinaryIO) -> None:
-        self._file = file
+    def __init__(self, file: BinaryIO, top_k: int | None = None) -> None:
+        self._file, self._top_k = file, top_k
 
     def write(self, results: Results, first_row: int, ids: Sequence[Any] | None) -> None:
         index = results.index.tolist()
@@ -76,13 +78,18 @@ class JsonLinesEncoder(Encoder):
         columns |= results.spans
         if results.labels:
             columns["label"] = results.best_labels()
-            columns[results.name] = (dict(zip(results.labels, row, strict=True)) for row in values)
+            columns[results.name] = (self._labelled(results.labels, row) for row in values)
         else:
             columns[results.name] = values
         options = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE
         for row in zip(*columns.values(), strict=True):
             self._file.write(orjson.dumps(dict(zip(columns, row, strict=True)), option=options))
         self._file.flush()
+
+    def _labelled(self, labels: Sequence[str], row: Floats) -> dict[str, Any]:
+        if self._top_k is None:
+            return dict(zip(labels, row, strict=True))
+        return {labels[column]: row[column] for column in best(row, self._top_k).tolist()}
 
 
 def _as_json(id_: Any) -> orjson.Fragment:
