@@ -16,6 +16,15 @@ _COHERE = {
     "rank_fields": ["text"],
     "max_tokens_per_doc": 9,
 }
+_COHERE_EMBED = {
+    **_ROUTED,
+    "model": "embedder",
+    "texts": ["cat", "dog"],
+    "input_type": "search_query",
+    "embedding_types": ["float", "ubinary"],
+    "output_dimension": 8,
+    "truncate": "START",
+}
 _TEI_RANK = {**_RANK, "texts": ["cat", "dog"], "raw_scores": True, "return_text": True}
 _SENTENCES = {"source_sentence": "cat", "sentences": ["dog"]}
 _TOKENS = {**_ROUTED, "model": "embedder"}
@@ -25,6 +34,8 @@ GOOD = {
     "/embeddings": _OPENAI,
     "/v1/rerank": _COHERE,
     "/v2/rerank": _COHERE,
+    "/v1/embed": _COHERE_EMBED,
+    "/v2/embed": _COHERE_EMBED,
     "/embed": _TEI,
     "/embed_all": {**_EMBED, "inputs": ["cat", [7]]},
     "/rerank": _TEI_RANK,

@@ -14,7 +14,8 @@ from tests.server.bodies import GOOD, places, replaced, spliced
 from tests.server.running import serving
 from tests.tiny_checkpoints import assert_close
 
-OPENAI, COHERE = ("/v1/embeddings", "/embeddings"), ("/v1/rerank", "/v2/rerank")
+OPENAI = "/v1/embeddings", "/embeddings"
+COHERE, COHERE_EMBED = ("/v1/rerank", "/v2/rerank"), ("/v1/embed", "/v2/embed")
 PADDING = b" " * 3000
 DEEP = 100_000
 
@@ -29,7 +30,7 @@ def message_of(reply, path, status, tei=None):
         assert reply.status_code == status, context
         assert set(body["error"]) == {"message", "type", "param", "code"}
         return body["error"]["message"]
-    if path in COHERE:
+    if path in COHERE + COHERE_EMBED:
         assert reply.status_code == status, context
         assert (body["id"], body["detail"]) == (reply.headers["x-request-id"], body["message"])
         return body["message"]

@@ -22,6 +22,25 @@ def client(request, clients):
     return clients[request.param]
 
 
+def test_embedding_texts(clients, folders):
+    texts = [text for text in TEXTS if text]
+    expected = oracle.unit(oracle.mean_vectors(folders["embedder"], texts))
+    older = clients["1"].embed(texts=texts, model="embed-english-v3.0", input_type="clustering")
+    assert_close(older.embeddings, expected)
+    assert older.texts == texts
+    options = {"texts": texts, "model": "embedder", "input_type": "clustering"}
+    reply = clients["2"].embed(**options, embedding_types=["float", "binary", "ubinary"])
+    assert_close(reply.embeddings.float_, expected)
+    signs = np.unpackbits(np.array(reply.embeddings.ubinary, np.uint8), axis=1)
+    assert (signs == (np.array(reply.embeddings.float_) > 0)).all()
+    assert (np.array(reply.embeddings.ubinary) - 128 == reply.embeddings.binary).all()
+    assert reply.meta.billed_units.input_tokens == oracle.token_count(folders["embedder"], texts)
+    with pytest.raises(cohere.BadRequestError, match="int8"):
+        clients["2"].embed(**options, embedding_types=["int8"])
+    with pytest.raises(cohere.BadRequestError, match="text 0 has more than"):
+        clients["2"].embed(**options | {"texts": [LONG]}, truncate="NONE")
+
+
 def scores_of(reply):
     """In the documents' order."""
     scores = [result.relevance_score for result in reply.results]

@@ -15,7 +15,7 @@ from crosslane.engine.packing import Packer
 from crosslane.server import service as service_module
 from crosslane.server.clerks import Clerks
 from crosslane.server.connections import Sweeper
-from crosslane.server.intake import Ending
+from crosslane.server.job import Ending
 from crosslane.server.triage import Desk
 from tests.engine.watching import BULK, PATIENCE, assert_close, until
 from tests.helpers.errands import whoami

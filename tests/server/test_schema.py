@@ -68,6 +68,11 @@ def make_likely(case):
             return "cat"
         return (value - 1) % 64 + 1 if type(value) is int and key != "priority" else value
 
+    if case.path.endswith("/embeddings") and "{" in str(case.body["input"]):
+        case.body["input"] = [{"text": "cat"}]
+    if case.path in ("/v1/embed", "/v2/embed"):  # it takes only one kind of input
+        case.body |= {"texts": case.body.get("texts") or [], "images": None, "inputs": None}
+        case.body["embedding_types"] = ["base64"] if case.body.get("embedding_types") else None
     case.body = mend(case.body)
     if case.path in ("/tokenize", "/decode"):
         case.body["model"] = "embedder"

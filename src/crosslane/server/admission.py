@@ -1,7 +1,7 @@
 """Which requests there is room for. Each priority is counted apart from the other.
 
 A request's claim grows as more is known of it: its body as it arrives, then its place at a
-priority, and then its tokens and the rows that will come back.
+priority, and then its tokens, any pixels, and the rows that will come back.
 """
 
 from collections import Counter
@@ -64,7 +64,7 @@ class Claim:
         room.requests[offline] += 1
         room.bytes[offline] += size
 
-    def queue(self, model: str, tokens: int, result_bytes: int, is_short: bool) -> int:
+    def queue(self, model: str, tokens: int, size: int, is_short: bool) -> int:
         """A queue with any room takes a request of any size. Returns its tokens after that."""
         room, offline = self._room, self._offline
         assert offline is not None
@@ -74,9 +74,9 @@ class Claim:
         if room.bytes[offline] - self._bytes >= room.memory:
             raise self._busy(offline)
         self._queue, self._tokens = queue, tokens
-        self._bytes += result_bytes
+        self._bytes += size
         room.tokens[queue] += tokens
-        room.bytes[offline] += result_bytes
+        room.bytes[offline] += size
         return room.tokens[queue]
 
     def advance(self, tokens: int) -> None:

@@ -4,13 +4,16 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from crosslane.engine.images.interface import ImageInterface
 from crosslane.engine.interface import Interface, Task
 from crosslane.errors import InputError
 from crosslane.server.faults import Fault, Refusal
 from crosslane.server.generation.interface import GeneratorInterface
+from crosslane.server.images import warm as warm_decoders
 from crosslane.server.settings import Limits
 
-Served = Interface | GeneratorInterface
+Encoder = Interface | ImageInterface
+Served = Encoder | GeneratorInterface
 
 
 def spellings(names: Iterable[str]) -> dict[str, str]:
@@ -31,7 +34,10 @@ class Catalog:
     def __post_init__(self) -> None:
         self._spellings = spellings(self.models)
         self.encoders = {
-            name: each for name, each in self.models.items() if isinstance(each, Interface)
+            name: each for name, each in self.models.items() if isinstance(each, Encoder)
+        }
+        self.of_images = {
+            name: each for name, each in self.models.items() if isinstance(each, ImageInterface)
         }
         self.generators = {
             name: each for name, each in self.models.items() if isinstance(each, GeneratorInterface)
@@ -40,13 +46,16 @@ class Catalog:
     def warm(self) -> None:
         for each in self.generators.values():
             each.warm()
+        if self.of_images:
+            warm_decoders()
 
     def find(self, name: str | None) -> Served | None:
         return self.models[self._spellings[name]] if name in self._spellings else None
 
-    def choose(self, name: str | None, task: Task) -> Interface:
+    def choose(self, name: str | None, task: Task, images: bool = False) -> Encoder:
         if (model := self.find(name) or self.find(self.default)) is None:
             able = [model for model in self.encoders.values() if model.can(task)]
+            able = [model for model in able if (model.name in self.of_images) == images] or able
             if task == "classify":  # which a reranker can do too, but is seldom meant to
                 able = [model for model in able if not model.can("rerank")] or able
             model = self._first(name, able)
@@ -65,16 +74,17 @@ class Catalog:
     def choose_generator(self, name: str | None) -> GeneratorInterface:
         model = self.find(name) or self.find(self.default)
         model = model or self._first(name, [*self.generators.values()])
-        if isinstance(model, Interface):
+        if not isinstance(model, GeneratorInterface):
             kind = "scores or classifies" if model.labels else "embeds"
             others = ", ".join(self.generators)
             way_out = f"use {others}" if others else "serve a model that generates"
             raise Refusal(Fault.WRONG_MODEL, f"{model.name} cannot generate: it {kind}; {way_out}")
         return model
 
-    def choose_any(self, name: str | None) -> Served:
-        model = self.find(name) or self.find(self.default)
-        return model or self._first(name, [*self.models.values()])
+    def choose_any(self, name: str | None, for_texts: bool = False) -> Served:
+        unfit = self.of_images if for_texts else {}
+        able = [model for model in self.models.values() if model.name not in unfit]
+        return self.find(name) or self.find(self.default) or self._first(name, able)
 
     def _first(self, name: str | None, able: Sequence[Served]) -> Served:
         """A client that was written for another service names that service's model."""

@@ -15,7 +15,8 @@ from crosslane.helpers import HelperError, Helpers, Shared
 from crosslane.program import Floats
 from crosslane.server.apis import ENDPOINTS
 from crosslane.server.catalog import Catalog
-from crosslane.server.intake import Answer, Envelope, Intake, Job
+from crosslane.server.intake import Envelope, Intake
+from crosslane.server.job import Answer, Job
 from crosslane.server.triage import Desk, desk_to_write
 
 T = TypeVar("T")

@@ -12,7 +12,8 @@ from crosslane.server.admission import Claim
 from crosslane.server.apis import Endpoint
 from crosslane.server.faults import Fault, Refusal, as_refusal, dialect_of
 from crosslane.server.front import PREFIXES
-from crosslane.server.intake import Envelope, Job, Misjudged, too_large
+from crosslane.server.intake import Envelope, Misjudged, NeedsDecoding, too_large
+from crosslane.server.job import Job
 from crosslane.server.record import Record
 from crosslane.server.service import Loaded, Service
 from crosslane.server.triage import Desk
@@ -84,9 +85,8 @@ class Exchange:
         if job.batch is not None:
             record.stage, record.tokens, queued = "running", job.batch.token_count, monotonic()
             most = loaded.fleet.models[job.model].slice_tokens
-            waiting = self._claim.queue(
-                job.model, record.tokens, 4 * job.numbers, record.tokens <= most
-            )
+            held = 4 * job.numbers + (0 if job.batch.items is None else job.batch.items.nbytes)
+            waiting = self._claim.queue(job.model, record.tokens, held, record.tokens <= most)
             if job.offline or waiting > most:
                 self._watch_client()
             parts = await loaded.fleet.run(job, record, self._advance, self._service.is_alone())
@@ -115,12 +115,14 @@ class Exchange:
     async def _prepare(self, loaded: Loaded, chunks: list[bytes]) -> Job:
         record, endpoint, began = self._record, self._endpoint, monotonic()
         offline_url, model = self._scope[PREFIXES]
-        record.stage, envelope = "tokenizing", Envelope(model, offline_url, record.size, ())
+        record.stage, envelope = (
+            "tokenizing",
+            Envelope(model, offline_url, record.size, (), None, False),
+        )
         if triage.is_tiny(chunks, record.size):
-            job = await loaded.clerks.prepare(Desk.LOOP, endpoint.path, envelope, chunks)
+            job = await self._prepare_at(Desk.LOOP, loaded, envelope, chunks)
         else:
-            limits = loaded.catalog.limits
-            guess = triage.looks_offline(limits, endpoint, offline_url, chunks, record.size)
+            guess = triage.looks_offline(loaded.catalog, endpoint, offline_url, chunks, record.size)
             try:
                 job = await self._prepare_as(guess, loaded, envelope, chunks)
             except Misjudged:
@@ -137,12 +139,26 @@ class Exchange:
         self._record.offline = offline
         self._claim.enter(offline)
         desk = triage.desk_to_read(self._endpoint, offline, chunks, envelope.size)
+        return await self._prepare_at(desk, loaded, envelope._replace(guess=offline), chunks)
+
+    async def _prepare_at(
+        self, desk: Desk, loaded: Loaded, envelope: Envelope, chunks: list[bytes]
+    ) -> Job:
         # What may be a short query is not refused early: those have a queue of their own.
-        full = self._service.admission.full_queues() if desk in (Desk.LONG, Desk.OFFLINE) else ()
+        if desk in (Desk.LONG, Desk.OFFLINE):
+            envelope = envelope._replace(
+                full=self._service.admission.full_queues(), may_decode=True
+            )
         if desk is not Desk.LOOP:
             self._watch_client()
-        envelope = envelope._replace(full=full, guess=offline)
-        return await loaded.clerks.prepare(desk, self._endpoint.path, envelope, chunks)
+        try:
+            return await loaded.clerks.prepare(desk, self._endpoint.path, envelope, chunks)
+        except NeedsDecoding as need:
+            offline = self._record.offline = need.offline
+        self._claim.enter(offline)
+        return await self._prepare_at(
+            Desk.OFFLINE if offline else Desk.LONG, loaded, envelope, chunks
+        )
 
     async def _send(self, send: Send, start: dict[str, object], body: bytes | memoryview) -> None:
         self.waiting_since = monotonic()

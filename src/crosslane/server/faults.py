@@ -116,6 +116,6 @@ TEI = Dialect("TEI", TeiError, _tei)
 
 def dialect_of(path: str) -> Dialect:
     """The path still starts with /models/NAME if no model has that name."""
-    if path.endswith(("/v1/rerank", "/v2/rerank")):
+    if path.endswith(("/v1/rerank", "/v2/rerank", "/v1/embed", "/v2/embed")):
         return COHERE
     return OPENAI if "/v1/" in path or path.endswith("/embeddings") else TEI

@@ -7,19 +7,20 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
 
-from crosslane.architectures import build_encoder, generates, is_classifier
+from crosslane.architectures import build_encoder, generates, is_classifier, takes_images
 from crosslane.checkpoints import Checkpoint, open_checkpoint
 from crosslane.engine.calls import Call, run_batch
 from crosslane.engine.deployment import Deployment
-from crosslane.engine.interface import Interface
+from crosslane.engine.images.interface import ImageInterface
 from crosslane.engine.loading import Devices
 from crosslane.engine.token_lanes import TokenLanes
 from crosslane.engine.waiting import aside
 from crosslane.errors import DeadlineError, DeviceError, InputError
 from crosslane.program import Batch, Floats, Pooling
 from crosslane.scheduling.work import NEVER
+from crosslane.server.catalog import Encoder
 from crosslane.server.generation.hosting import HostedGenerator, host
-from crosslane.server.intake import Job
+from crosslane.server.job import Job
 from crosslane.server.record import Record
 from crosslane.server.settings import Settings, Source
 
@@ -27,16 +28,16 @@ _POOLINGS = {"cls": Pooling.FIRST, "mean": Pooling.MEAN, "last-token": Pooling.L
 _SLICES = 16  # of a full batch. A large online request runs one at a time.
 _TURNS = 2  # slices in flight, of all requests: one to compute while the other comes or goes
 _AT_ONCE = 2  # offline batches that are submitted in one turn of the event loop
-_PROBE = Batch.of([[0]])
 _PROBE_EVERY, _PROBE_PATIENCE = 1.0, 5.0  # seconds
 
 
 @dataclass(frozen=True)
 class Hosted:
     deployment: Deployment
-    interface: Interface
-    token_lanes: TokenLanes
+    interface: Encoder
+    token_lanes: TokenLanes  # compiled at their first use, which a model of images never has
     slice_tokens: int
+    probe: Batch
 
 
 class Fleet:
@@ -125,7 +126,8 @@ class Fleet:
                 now = time.monotonic()
                 if plan.name != "cpu" and not plan.fault and now > plan.last_ended + _PROBE_EVERY:
                     try:
-                        await Call(hosted.deployment, now + _PROBE_PATIENCE, [plan]).ask(_PROBE)
+                        call = Call(hosted.deployment, now + _PROBE_PATIENCE, [plan])
+                        await call.ask(hosted.probe)
                     except DeadlineError:
                         return f"{plan.name} has not answered for {_PROBE_PATIENCE:.0f} seconds"
                     except DeviceError:  # the plan now has the fault
@@ -159,16 +161,21 @@ async def _run_offline(call: Call, batch: Batch, advance: Callable[[int], None])
 def _load(source: Source, settings: Settings) -> Hosted | HostedGenerator:
     devices = Devices(settings.device, settings.precision, settings.threads)
     checkpoint = _open(source)
-    if generates(checkpoint):
+    has_images = takes_images(checkpoint)
+    if not has_images and generates(checkpoint):
         return host(source, checkpoint, settings)
     # Admission counts the waiting tokens itself, with those that the engine has yet to be given.
-    deployment, interface = devices.take(source.name, checkpoint, settings.plan, 2**40)
-    query = interface.packer.pack_texts(["Warming up."]).batch
+    take = devices.take_images if has_images else devices.take
+    deployment, interface = take(source.name, checkpoint, settings.plan, 2**40)
+    if isinstance(interface, ImageInterface):
+        query = probe = interface.blank()
+    else:
+        query, probe = interface.packer.pack_texts(["Warming up."]).batch, Batch.of([[0]])
     for offline in (True, False):
         run_batch(deployment.at(offline), query)
-    tokens = max(deployment.max_tokens // _SLICES, 1)
+    tokens = max(deployment.max_tokens // _SLICES, probe.token_count)
     lanes = TokenLanes(deployment.backends[0], lambda: build_encoder(checkpoint)[0], tokens)
-    return Hosted(deployment, interface, lanes, tokens)
+    return Hosted(deployment, interface, lanes, tokens, probe)
 
 
 def _refuse_unused(settings: Settings, has_encoder: bool, has_generator: bool) -> None:
@@ -191,6 +198,10 @@ def _refuse_unused(settings: Settings, has_encoder: bool, has_generator: bool) -
 
 def _open(source: Source) -> Checkpoint:
     checkpoint = open_checkpoint(source.location, source.revision)
+    if takes_images(checkpoint):
+        if (source.pooling, source.prompt, source.prompt_name) != (None, None, None):
+            raise InputError(f"{source.name} takes images, so leave out --pooling and any prompt")
+        return checkpoint
     modules = checkpoint.modules
     if source.pooling:
         if is_classifier(checkpoint):

@@ -1,32 +1,35 @@
-"""From a parsed request to a job: its model, its priority, and its packed tokens.
+"""From a parsed request to a job: its model, its priority, and its packed tokens or pixels.
 
 Nothing here, or in `apis`, touches a device. So it can run on the event loop or in a helper.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
-import numpy as np
 from msgspec import Struct
 
+from crosslane.engine.images.interface import ImageInterface
 from crosslane.engine.interface import Interface, Task
 from crosslane.engine.packing import Packed, Row, cut
 from crosslane.errors import InputError, TextError
-from crosslane.program import Batch, Floats, Ints
-from crosslane.program._rows import deliver
-from crosslane.server.catalog import Catalog, Served
+from crosslane.program import Batch
+from crosslane.server import images
+from crosslane.server.catalog import Catalog, Encoder
 from crosslane.server.faults import Fault, Refusal
 from crosslane.server.generation.interface import GeneratorInterface
 from crosslane.server.generation.order import Order
+from crosslane.server.images import Content, Item
+from crosslane.server.job import Answer, Ending, Job, Render
 from crosslane.server.settings import Limits
 
 MAX_TOKENS = 2**22  # in one request
 MAX_NUMBERS = 2**25  # in one reply
 SCORING_ALLOWANCE = 32  # a rerank is offline by default only at this many times the size
+# A photo's bytes say little of its work, so a request of images has a size of another kind.
+IMAGE_SIZE, IMAGE_ALLOWANCE = 2**11, 512
 
 Inputs = str | list[str | int | list[int]]  # a text, its ids, or a list of either
-Render = Callable[[Floats], bytes]  # it must be picklable
+Contents = str | Content | list[str | int | list[int] | Content]
 
 
 class Routed(Struct, kw_only=True):
@@ -52,49 +55,28 @@ class Envelope(NamedTuple):
     size: int
     full: tuple[tuple[str, bool], ...]  # the queues with no room, by model and whether offline
     guess: bool | None = None  # whether it was taken for offline, if that has to be right
+    may_decode: bool = True  # images. Not at a desk that short queries wait for.
 
 
 class Misjudged(Exception):
     """The request's priority is not the one that was guessed."""
 
 
-@dataclass(slots=True)
-class Ending:
-    """From a lane's rows to the reply."""
+class NeedsDecoding(Exception):
+    """The request has images, which may take long however few its bytes."""
 
-    model: str
-    width: int
-    normalize: bool
-    render: Render
-    offsets: Ints | None  # where each input's rows start, if it has more than one
-
-    def __call__(self, catalog: Catalog, parts: Sequence[Floats]) -> bytes:
-        rows, at = np.empty((sum(map(len, parts)), self.width), np.float32), 0
-        for part in parts:
-            if (bad := deliver(part, rows, at, self.normalize)) is not None:
-                if self.offsets is not None:
-                    bad = int(np.searchsorted(self.offsets, bad, side="right")) - 1
-                raise catalog.encoders[self.model].not_finite(bad)
-            at += len(part)
-        return self.render(rows)
-
-
-@dataclass(slots=True)
-class Job:
-    model: str
-    offline: bool
-    inputs: int
-    characters: int
-    truncated: int
-    batch: Batch | None  # none, if the reply needs no device
-    by_token: bool  # it wants a row for each token, not for each sequence
-    numbers: int  # that the device will give back
-    finish: Callable[[Catalog, Sequence[Any]], bytes | memoryview]  # given rows, or transcripts
-    order: Order | None = None  # in place of a batch, if it generates
+    def __init__(self, offline: bool) -> None:
+        super().__init__(offline)
+        self.offline = offline
 
 
 def is_offline_by_default(limits: Limits, offline_url: bool, size: int, scores: bool) -> bool:
     return offline_url or size > limits.offline_above * (SCORING_ALLOWANCE if scores else 1)
+
+
+def size_of_images(size: int, count: int) -> int:
+    """What a body of `size` bytes counts as, for its priority."""
+    return max(count * IMAGE_SIZE, size // IMAGE_ALLOWANCE)
 
 
 def queue_is_full(model: str, offline: bool) -> Refusal:
@@ -105,16 +87,39 @@ def queue_is_full(model: str, offline: bool) -> Refusal:
 class Intake:
     """Call `open`, then one of the methods that pack, and then `job`."""
 
-    model: Interface
+    _model: Encoder
 
     def __init__(self, catalog: Catalog, envelope: Envelope) -> None:
         self.catalog, self.envelope = catalog, envelope
         self._offline = False
-        self._inputs = self._characters = self._truncated = 0
+        self._inputs = self._characters = self._truncated = self._first = 0
 
-    def open(self, request: Routed, task: Task, scores: bool = False) -> Interface:
-        self.model = model = self.catalog.choose(self.envelope.model or request.model, task)
-        self._place(request, model.name, scores, self.envelope.full)
+    @property
+    def has_images(self) -> bool:
+        return isinstance(self._model, ImageInterface)
+
+    @property
+    def model(self) -> Interface:
+        """For what only a model of texts can do."""
+        return of_texts(self._model)
+
+    def open(
+        self, request: Routed, task: Task, scores: bool = False, items: Sequence[object] = ()
+    ) -> Encoder:
+        """`items` are the inputs, on a route where they may be images."""
+        name, are_images = (
+            self.envelope.model or request.model,
+            any(map(images.is_image, items[:1])),
+        )
+        self._model = model = self.catalog.choose(name, task, are_images)
+        if self.has_images:
+            size = size_of_images(self.envelope.size, len(items))
+            self.envelope = self.envelope._replace(size=size)
+            self._first = model.width if task == "classify" else 0  # logits follow the embedding
+        # One image is a short query, whatever its bytes, and those have a queue of their own.
+        is_short = self.has_images and len(items) == 1
+        full = tuple(queue for queue in self.envelope.full if queue[1] or not is_short)
+        self._place(request, model.name, scores, full)
         return model
 
     def open_generator(self, request: Routed) -> GeneratorInterface:
@@ -122,15 +127,15 @@ class Intake:
         self._place(request, model.name, True, self.envelope.full)
         return model
 
-    def open_tokenizer(self, request: Routed) -> Served:
-        model = self.catalog.choose_any(self.envelope.model or request.model)
+    def open_tokenizer(self, request: Routed) -> Interface | GeneratorInterface:
+        model = self.catalog.choose_any(self.envelope.model or request.model, for_texts=True)
         self._place(request, model.name, False, ())
-        return model
+        return model if isinstance(model, GeneratorInterface) else of_texts(model)
 
     def _place(
         self, request: Routed, model: str, scores: bool, full: tuple[tuple[str, bool], ...]
     ) -> None:
-        _, offline_url, size, _, guess = self.envelope
+        _, offline_url, size, _, guess, _ = self.envelope
         if request.priority is not None:
             self._offline = request.priority > 0
         else:
@@ -148,8 +153,29 @@ class Intake:
         if inputs > (most := self.catalog.limits.inputs):
             raise too_large(inputs, most, "inputs")
 
-    def texts(self, inputs: Inputs, options: Truncating, prompt_name: str | None = None) -> Batch:
-        items, packer = as_items(inputs), self.model.packer
+    def inputs(
+        self, items: Sequence[Item], options: Truncating, prompt_name: str | None = None
+    ) -> Batch:
+        """Images or texts, whichever the model takes."""
+        if not isinstance(model := self._model, ImageInterface):
+            return self.texts(items, options, prompt_name)
+        if prompt_name is not None:
+            raise InputError(f"{model.name} takes images, which have no prompt; leave it out")
+        self.count(len(items))
+        if len(items) > (most := most_images(model)):
+            raise too_large(len(items), most, "images")
+        if not self.envelope.may_decode:
+            raise NeedsDecoding(self._offline)
+        files = images.as_files(model.name, items)
+        if (pixels := sum(map(images.count_pixels, files))) > images.MAX_PIXELS:
+            raise too_large(pixels, images.MAX_PIXELS, "pixels")
+        return model.pack(files)
+
+    def texts(
+        self, given: Sequence[Item], options: Truncating, prompt_name: str | None = None
+    ) -> Batch:
+        name, packer = self.model.name, self.model.packer
+        items = [images.as_text(name, index, item) for index, item in enumerate(given)]
         texts = [item for item in items if isinstance(item, str)]
         self.count(len(items), sum(map(len, texts)))
         if not all(items):
@@ -171,6 +197,8 @@ class Intake:
         for index, pair in enumerate(pairs):
             if not any(pair):
                 raise _empty(index)
+            for text in pair:
+                images.as_text(self.model.name, index, text)
         packer, (prompt, _) = self.model.packer, self.model.prompt(None)
         rows = packer.read_rows(
             [[prompt + pair[0], *pair[1:]] for pair in pairs], options.keeps_end
@@ -204,8 +232,10 @@ class Intake:
         numbers = width * (batch.token_count if by_token else batch.sequence_count)
         if numbers > MAX_NUMBERS:
             raise too_large(numbers, MAX_NUMBERS, "numbers in its reply")
-        name, counts = self.model.name, (self._inputs, self._characters, self._truncated)
-        ending = Ending(name, width, normalize, render, batch.offsets if by_token else None)
+        name, counts = self._model.name, (self._inputs, self._characters, self._truncated)
+        ending = Ending(
+            name, width, normalize, render, batch.offsets if by_token else None, self._first
+        )
         return Job(name, self._offline, *counts, batch, by_token, numbers, ending)
 
     def answered(self, model: str, reply: bytes) -> Job:
@@ -236,14 +266,18 @@ class Intake:
         return batch
 
 
-@dataclass(slots=True)
-class Answer:
-    """A reply that is ready as soon as its request is parsed."""
+def most_images(model: ImageInterface) -> int:
+    """In one request."""
+    return min(images.MAX_BYTES // model.item_size, MAX_TOKENS // model.max_length)
 
-    reply: bytes | memoryview
 
-    def __call__(self, _catalog: Catalog, _parts: Sequence[Floats]) -> bytes | memoryview:
-        return self.reply
+def of_texts(model: Encoder) -> Interface:
+    if isinstance(model, ImageInterface):
+        raise Refusal(
+            Fault.WRONG_MODEL,
+            f"{model.name} takes images, and this route is for tokens; use a model of texts",
+        )
+    return model
 
 
 def too_large(count: int, most: int, what: str) -> Refusal:
@@ -261,8 +295,8 @@ def check_ids(index: int, ids: list[int], vocabulary: int) -> None:
         )
 
 
-def as_items(inputs: Inputs) -> Sequence[str | list[int]]:
-    if isinstance(inputs, str):
+def as_items(inputs: Inputs | Contents) -> Sequence[Item]:
+    if isinstance(inputs, str | Content):
         return [inputs]
     if not (ids := [item for item in inputs if isinstance(item, int)]):
         return inputs  # type: ignore[return-value]

@@ -7,8 +7,9 @@ import re
 from enum import Enum
 
 from crosslane.server.apis import Endpoint
-from crosslane.server.intake import is_offline_by_default
-from crosslane.server.settings import Limits
+from crosslane.server.catalog import Catalog
+from crosslane.server.images import count_images
+from crosslane.server.intake import is_offline_by_default, size_of_images
 
 _ENDS = 2048  # bytes at either end of a body, where the fields beside its inputs are
 _PRIORITY = re.compile(rb'"priority"\s*:\s*([-0-9])')
@@ -33,15 +34,24 @@ class Desk(Enum):
 
 
 def looks_offline(
-    limits: Limits, endpoint: Endpoint, offline_url: bool, chunks: list[bytes], size: int
+    catalog: Catalog, endpoint: Endpoint, offline_url: bool, chunks: list[bytes], size: int
 ) -> bool:
+    limits, weight = catalog.limits, size
+    may_be_few = catalog.of_images and size_of_images(size, 1) <= limits.offline_above
+    if (
+        may_be_few
+        and endpoint.runs_model
+        and not endpoint.generates
+        and (count := count_images(chunks))
+    ):
+        weight = size_of_images(size, count)
     if size > 2 * _ENDS:
         chunks = [chunks[0][:_ENDS], *(chunk[-_ENDS:] for chunk in chunks[-3:])]
     ends = b"".join(chunks)
     if found := _PRIORITY.search(ends):
         return found[1] not in b"-0"
     scores = endpoint.scores or (len(endpoint.requests) > 1 and bool(_SCORING.search(ends)))
-    return is_offline_by_default(limits, offline_url, size, scores) or bool(_FLEX.search(ends))
+    return is_offline_by_default(limits, offline_url, weight, scores) or bool(_FLEX.search(ends))
 
 
 def is_tiny(chunks: list[bytes], size: int) -> bool:

@@ -11,7 +11,8 @@ from crosslane.engine.scores import best, sigmoid
 from crosslane.errors import TextError
 from crosslane.program import Floats
 from crosslane.server.apis.endpoint import Body, Endpoint, Positive, dump, parse
-from crosslane.server.intake import Intake, Job, Truncating
+from crosslane.server.intake import Intake, Truncating
+from crosslane.server.job import Job
 
 # A document's other fields are only given back, so they stay as they came.
 _Document = str | dict[str, msgspec.Raw]

@@ -25,11 +25,11 @@ from crosslane.server.intake import (
     MAX_TOKENS,
     Inputs,
     Intake,
-    Job,
     Routed,
     as_items,
     too_large,
 )
+from crosslane.server.job import Job
 
 MAX_CHOICES = 128  # in one request: its prompts, times n
 MAX_SCHEMA_BYTES, MAX_SCHEMA_DEPTH = 2**16, 64

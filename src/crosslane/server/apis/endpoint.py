@@ -10,7 +10,8 @@ import msgspec
 import orjson
 
 from crosslane.server.faults import Fault, Refusal
-from crosslane.server.intake import Intake, Job
+from crosslane.server.intake import Intake
+from crosslane.server.job import Job
 
 T = TypeVar("T")
 

@@ -3,10 +3,13 @@
 from typing import Any, TypedDict
 
 from crosslane import __version__
+from crosslane.engine.images.interface import ImageInterface
 from crosslane.engine.interface import Interface
 from crosslane.jobs.remote.particulars import Particulars
 from crosslane.program import Pooling
 from crosslane.server.catalog import Served
+from crosslane.server.generation.interface import GeneratorInterface
+from crosslane.server.intake import most_images
 from crosslane.server.settings import Settings, Source
 
 _DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
@@ -35,6 +38,9 @@ class Info(TypedDict):
 def info(model: Served, settings: Settings, batch_tokens: int, helpers: int) -> Info:
     source = next(source for source in settings.sources if source.name == model.name)
     max_length = model.packer.max_length if isinstance(model, Interface) else model.max_length
+    most = settings.limits.inputs
+    if isinstance(model, ImageInterface):
+        most = min(most, most_images(model))
     return Info(
         model_id=source.location,
         model_sha=source.revision,
@@ -45,7 +51,7 @@ def info(model: Served, settings: Settings, batch_tokens: int, helpers: int) -> 
         max_input_length=max_length,
         max_batch_tokens=batch_tokens,
         max_batch_requests=None,
-        max_client_batch_size=settings.limits.inputs,
+        max_client_batch_size=most,
         auto_truncate=settings.auto_truncate,
         tokenization_workers=helpers,
         version=__version__,
@@ -56,20 +62,23 @@ def info(model: Served, settings: Settings, batch_tokens: int, helpers: int) -> 
 
 
 def _particulars(model: Served, source: Source, settings: Settings) -> Particulars:
+    width, normalize = (
+        (0, False) if isinstance(model, GeneratorInterface) else model.vector_options(None, None)
+    )
     if not isinstance(model, Interface):
         return Particulars(
             digest=model.digest,
             precision=model.precision,
-            dimensions=0,
-            normalize=False,
+            dimensions=width,
+            normalize=normalize,
             prompts={},
             default_prompt="",
             pools_prompt=False,
             empty_text_ids=[],
             max_body_bytes=settings.limits.body,
             overrides=[],
+            input="image" if isinstance(model, ImageInterface) else "text",
         )
-    width, normalize = model.vector_options(None, None)
     flags = {
         "--pooling": source.pooling,
         "--default-prompt": source.prompt,
@@ -90,9 +99,11 @@ def _particulars(model: Served, source: Source, settings: Settings) -> Particula
 
 
 def _kind(model: Served) -> dict[str, Any]:
-    if not isinstance(model, Interface):
+    if isinstance(model, GeneratorInterface):
         return {"generator": {"vocabulary": model.vocabulary}}
     if not model.labels:
+        if isinstance(model, ImageInterface):
+            return {"embedding": {"pooling": "image"}}
         modes = (_POOLINGS.get(mode, mode.name.lower()) for mode in model.pooling)
         return {"embedding": {"pooling": "+".join(modes)}}
     labels = {

@@ -6,11 +6,12 @@ from typing import Literal, TypedDict
 
 from crosslane.program import Floats
 from crosslane.server.apis.endpoint import Body, Endpoint, Positive, dump, parse
-from crosslane.server.intake import Inputs, Intake, Job, Truncating
+from crosslane.server.intake import Contents, Intake, Truncating, as_items
+from crosslane.server.job import Job
 
 
 class EmbeddingsRequest(Truncating, kw_only=True):
-    input: Inputs
+    input: Contents
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: Positive | None = None
     prompt_name: str | None = None
@@ -53,9 +54,9 @@ def model_card(name: str, created: int) -> ModelCard:
 
 def _embeddings(intake: Intake, body: Body) -> Job:
     request = parse(body, EmbeddingsRequest)
-    model = intake.open(request, "embed")
+    model = intake.open(request, "embed", items=(items := as_items(request.input)))
     shape = model.vector_options(request.dimensions, request.normalize is not False)
-    batch = intake.texts(request.input, request, request.prompt_name)
+    batch = intake.inputs(items, request, request.prompt_name)
     as_base64 = request.encoding_format == "base64"
     return intake.job(batch, partial(_render, model.name, batch.token_count, as_base64), *shape)
 
@@ -68,6 +69,8 @@ def _render(model: str, tokens: int, as_base64: bool, rows: Floats) -> bytes:
 
 
 ENDPOINTS = [
-    Endpoint(path, "Embed texts or token ids", (EmbeddingsRequest,), (Embeddings,), _embeddings)
+    Endpoint(
+        path, "Embed texts, token ids or images", (EmbeddingsRequest,), (Embeddings,), _embeddings
+    )
     for path in ("/v1/embeddings", "/embeddings")
 ]

@@ -1,5 +1,6 @@
 """The routes of text-embeddings-inference that run a model."""
 
+from binascii import b2a_base64
 from collections.abc import Callable
 from functools import partial
 from typing import Literal, NotRequired, TypedDict
@@ -9,9 +10,14 @@ from msgspec import Raw, Struct, field
 
 from crosslane.engine.scores import best, sigmoid, softmax
 from crosslane.errors import InputError
+from crosslane.jobs.signatures import HEAD_BYTES, starts_an_image
 from crosslane.program import Floats, Ints
 from crosslane.server.apis.endpoint import Body, Endpoint, Positive, dump, parse
-from crosslane.server.intake import Inputs, Intake, Job, Routed, Truncating
+from crosslane.server.images import count_images
+from crosslane.server.intake import Inputs, Intake, Routed, Truncating, as_items
+from crosslane.server.job import Job
+
+_GLANCE = 512  # bytes of the inputs, which show whether they are images
 
 
 class EmbedAllRequest(Truncating, kw_only=True):
@@ -78,15 +84,16 @@ class Prediction(TypedDict):
 
 def _embed(intake: Intake, body: Body) -> Job:
     request = parse(body, EmbedRequest)
-    model = intake.open(request, "embed")
+    model = intake.open(request, "embed", items=(items := as_items(request.inputs)))
     shape = model.vector_options(request.dimensions, request.normalize is not False)
-    return intake.job(intake.texts(request.inputs, request, request.prompt_name), dump, *shape)
+    return intake.job(intake.inputs(items, request, request.prompt_name), dump, *shape)
 
 
 def _embed_all(intake: Intake, body: Body) -> Job:
     request = parse(body, EmbedAllRequest)
-    width = intake.open(request, "embed").signature.token_width
-    batch = intake.texts(request.inputs, request, request.prompt_name)
+    intake.open(request, "embed")
+    width = intake.model.signature.token_width
+    batch = intake.texts(as_items(request.inputs), request, request.prompt_name)
     return intake.job(batch, partial(_render_tokens, batch.offsets), width, by_token=True)
 
 
@@ -114,12 +121,16 @@ def _render_ranks(raw: bool, texts: list[str] | None, rows: Floats) -> bytes:
 
 def _predict(intake: Intake, body: Body) -> Job:
     request = parse(body, PredictRequest)
-    model = intake.open(request, "classify")
     inputs = [request.inputs] if isinstance(request.inputs, str) else request.inputs
     texts = [item for item in inputs if isinstance(item, str)]
     lists = [item for item in inputs if isinstance(item, list)]
     pairs = [texts] if texts else lists
-    if (texts and lists) or any(len(pair) > 2 for pair in pairs):
+    items = texts or [text for pair in lists for text in pair]
+    model = intake.open(request, "classify", items=items)
+    if intake.has_images:
+        if (texts and lists) or any(len(each) != 1 for each in lists):
+            raise InputError("inputs must be an image, a list of images, or a list of lists of one")
+    elif (texts and lists) or any(len(pair) > 2 for pair in pairs):
         raise InputError(
             'inputs must be a text, a pair such as ["a", "b"], or a list of lists that each hold '
             "a text or a pair"
@@ -127,9 +138,12 @@ def _predict(intake: Intake, body: Body) -> Job:
     given = request.parameters or PredictParameters()
     function = "none" if request.raw_scores else given.function_to_apply
     function = function or ("sigmoid" if model.has_independent_labels else "softmax")
-    nested = bool(lists) or request.parameters is not None
+    if intake.has_images:  # `huggingface_hub` expects a bare list for one image
+        batch, nested = intake.inputs(items, request), not isinstance(request.inputs, str)
+    else:
+        batch, nested = intake.pairs(pairs, request), bool(lists) or request.parameters is not None
     render = partial(_render_predictions, model.labels, function, given.top_k, nested)
-    return intake.job(intake.pairs(pairs, request), render, len(model.labels))
+    return intake.job(batch, render, len(model.labels))
 
 
 def _render_predictions(
@@ -146,10 +160,11 @@ def _render_predictions(
 
 def _similarity(intake: Intake, body: Body) -> Job:
     request = parse(body, SimilarityRequest)
-    width = intake.open(request, "embed", scores=True).width
     given, options = request.inputs, request.parameters or SimilarityParameters()
+    items = [given.source_sentence, *given.sentences]
+    width = intake.open(request, "embed", scores=True, items=items).width
     intake.count(len(given.sentences))
-    batch = intake.texts([given.source_sentence, *given.sentences], options, options.prompt_name)
+    batch = intake.inputs(items, options, options.prompt_name)
     return intake.job(batch, _render_cosines, width, normalize=True)
 
 
@@ -158,6 +173,8 @@ def _render_cosines(rows: Floats) -> bytes:
 
 
 def _by_shape(intake: Intake, body: Body) -> Job:
+    if starts_an_image(bytes(body[:HEAD_BYTES])):  # as `huggingface_hub` sends one with no options
+        body = b'{"inputs":"%s","parameters":{}}' % b2a_base64(body, newline=False)
     request = parse(body, _AnyRequest)
     prepare: Callable[[Intake, Body], Job]
     if request.query is not None:
@@ -167,7 +184,10 @@ def _by_shape(intake: Intake, body: Body) -> Job:
     else:
         catalog = intake.catalog
         model = catalog.find(intake.envelope.model or request.model)
-        kinds = {bool(each.labels) for each in catalog.encoders.values() if model in (None, each)}
+        able = [each for each in catalog.encoders.values() if model in (None, each)]
+        images = bool(count_images([bytes(memoryview(request.inputs)[:_GLANCE])], 1))
+        able = [each for each in able if (each.name in catalog.of_images) == images] or able
+        kinds = {bool(each.labels) for each in able}
         # If either could be meant: `huggingface_hub` sends parameters only to classify.
         classifies = request.parameters is not None if len(kinds) > 1 else any(kinds)
         prepare = _predict if classifies else _embed
@@ -179,9 +199,11 @@ _RANKS, _COSINES = list[Rank], list[float]
 _PREDICTIONS = list[Prediction], list[list[Prediction]]
 
 ENDPOINTS = [
-    Endpoint("/embed", "Embed texts or token ids", (EmbedRequest,), (_VECTORS,), _embed),
+    Endpoint("/embed", "Embed texts, token ids or images", (EmbedRequest,), (_VECTORS,), _embed),
     Endpoint("/rerank", "Rank texts for a query", (TeiRerankRequest,), (_RANKS,), _rerank, True),
-    Endpoint("/predict", "Classify texts or pairs", (PredictRequest,), _PREDICTIONS, _predict),
+    Endpoint(
+        "/predict", "Classify texts, pairs or images", (PredictRequest,), _PREDICTIONS, _predict
+    ),
     Endpoint(
         "/similarity", "Cosines with one text", (SimilarityRequest,), (_COSINES,), _similarity, True
     ),

@@ -11,7 +11,8 @@ from crosslane.engine.interface import Interface
 from crosslane.errors import InputError
 from crosslane.server.apis.endpoint import Body, Endpoint, dump, parse
 from crosslane.server.generation.interface import GeneratorInterface
-from crosslane.server.intake import Intake, Job, Routed, check_ids, too_large
+from crosslane.server.intake import Intake, Routed, check_ids, too_large
+from crosslane.server.job import Job
 
 MAX_TOKENIZED = 2**20  # characters or ids. The reply has about 60 bytes for each token.
 

@@ -23,7 +23,8 @@ from crosslane.server.catalog import Catalog
 from crosslane.server.faults import Fault, Refusal, as_refusal, dialect_of
 from crosslane.server.generation.forms import Form
 from crosslane.server.generation.order import Order
-from crosslane.server.intake import Envelope, Intake, Job, too_large
+from crosslane.server.intake import Envelope, Intake, too_large
+from crosslane.server.job import Job
 from crosslane.server.monitoring.messages import described
 
 

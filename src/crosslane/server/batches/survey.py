@@ -15,6 +15,7 @@ from crosslane.engine.interface import Task
 from crosslane.server.apis.endpoint import parse
 from crosslane.server.catalog import Catalog
 from crosslane.server.faults import Refusal
+from crosslane.server.images import count_images
 from crosslane.server.intake import Routed
 
 TASKS: dict[str, Task] = {"/v1/embeddings": "embed", "/v1/rerank": "rerank", "/v2/rerank": "rerank"}
@@ -23,6 +24,7 @@ MAX_ID = 512  # characters
 
 # A stretch ends at a weight: its bytes, and a charge for each string or list, a possible input.
 STRETCH_WEIGHT, _ITEM_WEIGHT = 2**15, 64
+_IMAGE_WEIGHT = 2**11  # in place of that, since a few bytes may become a whole image
 _HEAD = 2**16  # bytes of a line that are searched for its id, if it is not valid
 _ID = re.compile(rb'"custom_id"\s*:\s*("(?:[^"\\]|\\.)*")')
 _NOT_TEXT = {
@@ -86,7 +88,10 @@ def survey(catalog: Catalog, path: Path, endpoint: str, resume_at: int) -> Surve
         ):
             cut(at)
         after = Cut(end, at.number + 1)
-        weight += len(line) + _ITEM_WEIGHT * (1 + line.count(b'"') // 2 + line.count(b"["))
+        if line and not found.model:
+            found.model = _model_of(catalog, line, endpoint)
+        charge = _IMAGE_WEIGHT if found.model in catalog.of_images else _ITEM_WEIGHT
+        weight += len(line) + charge * (1 + line.count(b'"') // 2 + line.count(b"["))
         found.total += bool(line)
         if max(found.total, at.number - found.total) > MAX_LINES:
             kind = "lines; split it" if line else "blank lines; remove them"
@@ -97,7 +102,6 @@ def survey(catalog: Catalog, path: Path, endpoint: str, resume_at: int) -> Surve
             key = blake2b(custom_id.encode(), digest_size=16).digest()
             if (first := firsts.setdefault(key, at.number)) != at.number:
                 repeats[at.number] = first
-        found.model = found.model or _model_of(catalog, line, endpoint)
     cut(after)
     return found if found.total else Survey(problem=("empty_file", "the file has no requests"))
 
@@ -139,5 +143,5 @@ def _model_of(catalog: Catalog, line: bytes, endpoint: str) -> str | None:
         named = parse(memoryview(parse(line, Line).body), Routed).model
         if endpoint not in TASKS:
             return catalog.choose_generator(named).name
-        return catalog.choose(named, TASKS[endpoint]).name
+        return catalog.choose(named, TASKS[endpoint], count_images([line]) > 0).name
     return None

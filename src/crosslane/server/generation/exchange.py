@@ -13,7 +13,7 @@ from crosslane.server.faults import Fault
 from crosslane.server.generation.forms import Form, Place
 from crosslane.server.generation.order import Order, Transcript
 from crosslane.server.generation.pieces import pieces_of
-from crosslane.server.intake import Job
+from crosslane.server.job import Job
 from crosslane.server.service import Loaded
 from crosslane.server.triage import desk_to_write
 
