@@ -6,21 +6,21 @@ import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
-from crosslane.backends.cuda.kernels import launch, linear
+from crosslane.backends.cuda.item_buckets import ItemBucket
+from crosslane.backends.cuda.kernels import conv, launch, linear
 from crosslane.backends.cuda.layout import Layout
 from crosslane.backends.cuda.link import Port
 from crosslane.backends.cuda.lowering import Lowered, Span
 from crosslane.backends.cuda.memory import Budget
 from crosslane.backends.cuda.paging import StepBucket
 from crosslane.backends.cuda.staging import Bucket, bucket_size
-from tests.backends import op_table, paged_table
+from tests.backends import item_table, op_table, paged_table
 
 
 def on_host(program, precision, max_tokens):
     """A Program's weights and one port, in a block of host memory of just the size they ask for."""
-    bucket = (
-        StepBucket.of(program, max_tokens) if program.paged else Bucket(bucket_size(max_tokens))
-    )
+    kind = StepBucket if program.paged else ItemBucket if program.form else None
+    bucket = kind.of(program, max_tokens) if kind else Bucket(bucket_size(max_tokens))
     layout, span = Layout(program, precision, bucket, pages=1), Span.of(program)
     size = layout.total_bytes + Port.device_bytes(span, layout.largest)
     block = Budget(torch.device("cpu"), None).block(size)
@@ -38,7 +38,8 @@ def compile_only(kernel, grid):
 
 
 def compile_candidates(operands):
-    tiled = [c for c in linear.candidates(operands) if isinstance(c, linear.Tiles)]
+    ours = linear.Tiles, conv.Implicit, conv.Depthwise
+    tiled = [c for c in operands.candidates() if isinstance(getattr(c, "candidate", c), ours)]
     for candidate in tiled:
         candidate.bind(operands)()
     return tiled[0]
@@ -66,8 +67,11 @@ if __name__ == "__main__":
         "linear-q8_0": [16],
         "linear-gated-residual": [64],
     }
-    for case in [*op_table.CASES, *paged_table.CASES]:
-        for tokens in (encoders | decoders).get(case.name, []):
+    items = {"vit": [13], "conv-depthwise-residual": [1], "conv-stem": [1], "softmax-1000": [1]}
+    items |= {"conv-1x1": [1], "window-max": [1], "squeeze-and-excite": [1], "feeds-joined": [1]}
+    items |= {"scale-mish_slope": [1]}
+    for case in [*op_table.CASES, *paged_table.CASES, *item_table.CASES]:
+        for tokens in (encoders | decoders | items).get(case.name, []):
             program = case.program()
             lowered, port = on_host(program, "bf16" if case.name in decoders else "fp16", tokens)
             bucket = lowered.largest

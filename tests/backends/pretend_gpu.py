@@ -11,8 +11,8 @@ from types import SimpleNamespace
 import torch
 
 from crosslane.backends import Device
-from crosslane.backends.cuda import backend
-from crosslane.backends.cuda.kernels.linear import Tiles
+from crosslane.backends.cuda import backend, lanes
+from crosslane.backends.cuda.kernels import conv, linear
 from crosslane.backends.cuda.lowering import Slicing
 from crosslane.preemption.gates import gate_of
 
@@ -37,6 +37,14 @@ class Port:
         return 0, 0, 0
 
 
+def choose(operands):
+    """Large tiles, since the interpreter's time goes by the number of programs."""
+    if isinstance(operands, linear.Operands):
+        return linear.Tiles(128, 128, 128, 4, 1)
+    first = operands.candidates()[0]
+    return conv.Implicit(512, 128, 128, 4, 1) if isinstance(first, conv.Implicit) else first
+
+
 def pretend(monkeypatch, precision, memory=None, slice_flops=1e6):
     """A CudaBackend. Its `checkpoints` grows by one each time an offline pass reaches one."""
     stream = SimpleNamespace(device=torch.device("cpu"), cuda_stream=0, synchronize=lambda: None)
@@ -53,16 +61,19 @@ def pretend(monkeypatch, precision, memory=None, slice_flops=1e6):
         "setup_stream": lambda _: stream,
         "take_stream": lambda _: stream,
         "give_back": lambda _: None,
-        "_setting_up": lambda _: nullcontext(),
+        "setting_up": lambda _: nullcontext(),
         "_link": SimpleNamespace(Port=Port),
-        "capture": lambda launches, graph: graph.extend(launches),
-        "choose": lambda _: Tiles(128, 128, 128, 4, 1),
+        "capture": lambda launches, graph, _: graph.extend(launches),
+        "choose": choose,
         "choices": lambda _: SimpleNamespace(get=lambda _: "copied"),
         "gc": SimpleNamespace(collect=lambda: None),
     }
     for name, stand_in in stand_ins.items():
-        monkeypatch.setattr(backend, name, stand_in)
+        for module in (backend, lanes):
+            if hasattr(module, name):
+                monkeypatch.setattr(module, name, stand_in)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+    monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (2**30, 2**30))
     pretended = backend.CudaBackend(HOST, precision, memory)
     pretended.checkpoints = checkpoints

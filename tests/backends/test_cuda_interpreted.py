@@ -16,7 +16,7 @@ from crosslane.backends.base import Lane
 from crosslane.backends.cuda.kernels import matmul
 from crosslane.backends.cuda.kernels.linear import Cublas, Operands, Tiles, candidates
 from crosslane.backends.cuda.kernels.matrix import Matrix
-from crosslane.backends.cuda.lowering import Slicing, Span, flops_per_token
+from crosslane.backends.cuda.lowering import Slicing, Span, flops_per_row
 from crosslane.backends.cuda.staging import Bucket, bucket_size
 from crosslane.backends.cuda.tuning import is_right
 from crosslane.program import Activation, Format
@@ -128,14 +128,14 @@ def test_every_kernel_compiles_for_hopper():
     done = subprocess.run(command, env=environment, cwd=root, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     on_tensor_cores = {line.split()[0] for line in done.stdout.splitlines() if "wgmma" in line}
-    assert on_tensor_cores == {"_attend", "_attention", "_matmul", "_plain", "_tma"}
+    assert on_tensor_cores == {"_attend", "_attention", "_implicit", "_matmul", "_plain", "_tma"}
 
 
 @pytest.mark.parametrize("tokens", [16, 256, 4096])
 def test_no_slice_of_an_offline_pass_is_much_longer_than_its_longest_op(tokens):
     program, bucket = op_table.CASES[-2].program(), Bucket(tokens)
     lowered, port = on_host(program, "fp16", 4096)
-    flops = [flops_per_token(op) * tokens for op in program.ops]
+    flops = [flops_per_row(op) * tokens for op in program.ops]
     slicing = Slicing(max(flops) * 4096 / tokens, checkpoint := object(), end := object())
     lowered._steps = {op.out: lambda *_, n=n: [n] for op, n in zip(program.ops, flops, strict=True)}
     ends = port.ends(bucket, mapped=True)

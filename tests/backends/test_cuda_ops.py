@@ -118,9 +118,9 @@ def test_closing_gives_the_memory_back():
 
 @pytest.mark.parametrize("way", ["mapped", "copied"])
 def test_both_ports_carry_their_own_batches(way, monkeypatch):
-    from crosslane.backends.cuda import backend
+    from crosslane.backends.cuda import lanes
 
-    monkeypatch.setattr(backend, "choices", lambda _: SimpleNamespace(get=lambda _: way))
+    monkeypatch.setattr(lanes, "choices", lambda _: SimpleNamespace(get=lambda _: way))
     lane = open_backends("cuda")[0].compile(ENCODER.program())
 
     def run(lengths):

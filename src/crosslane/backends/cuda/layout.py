@@ -10,18 +10,22 @@ from crosslane.errors import DeviceError
 from crosslane.program import (
     PAGE_TOKENS,
     Attention,
+    Conv,
     Embed,
+    Feed,
     Floats,
     Input,
     Linear,
     Lookup,
     Norm,
     Op,
+    Patches,
     Pick,
     Pool,
     Program,
     Rope,
     Rows,
+    Scale,
     Stored,
     Value,
 )
@@ -40,7 +44,7 @@ class Layout:
     """The type of each value and its place in the arena, for batches up to `largest`."""
 
     def __init__(self, program: Program, precision: str, largest: Bucket, pages: int = 0) -> None:
-        if max(largest.rows(op.out.rows) * op.out.width for op in program.ops) >= 2**31:
+        if max(largest.rows(op.out) * op.out.width for op in program.ops) >= 2**31:
             raise DeviceError(
                 f"{largest.tokens} tokens of this model overflow the kernels' indices"
             )
@@ -55,7 +59,7 @@ class Layout:
 
         uses = [[b for v in (op.out, *op.inputs) for b in self.forms(v)] for op in program.ops]
         self.sizes = {
-            (value, dtype): largest.rows(value.rows) * value.width * dtype.itemsize
+            (value, dtype): largest.rows(value) * value.width * dtype.itemsize
             for use in uses
             for value, dtype in use
         }
@@ -87,9 +91,9 @@ class Layout:
         return torch.float32 if value.rows is Rows.SEQUENCES else self.dtype
 
     def is_tuned(self, op: Linear) -> bool:
-        """Whether it is a plain multiply in one type, which the kernels of `tuning.py` can do."""
-        is_plain = len(op.inputs) == 1 and not (self.paged or isinstance(op.weight, Stored))
-        return is_plain and self._only_fp32.isdisjoint((op.x, op.out))
+        """Whether it is a dense multiply in one type, which the kernels of `tuning.py` can do."""
+        is_dense = op.gate is None and not (self.paged or isinstance(op.weight, Stored))
+        return is_dense and self.forms(op.x)[0][1] == self.computes_in(op.out)
 
     def weights(self, op: Op) -> list[tuple[Floats, torch.dtype]]:
         """Those that are not in `runs`."""
@@ -104,6 +108,12 @@ class Layout:
                 return [(op.weight, dtype), (op.bias, dtype)]
             case Linear():
                 return [(op.bias, torch.float32)]
+            case Conv():
+                return [(op.weight, dtype), (op.bias, dtype)]
+            case Feed() | Scale():
+                return [(op.scale, torch.float32), (op.shift, torch.float32)]
+            case Patches():
+                return [(op.table, torch.float32)]
             case Rope():
                 return [(a, torch.float32) for a in (op.frequencies, op.norms) if a is not None]
             case Attention() if op.distance_bias is not None:
@@ -125,6 +135,7 @@ class Layout:
 def _residual_stream(program: Program) -> set[Value]:
     """That of a pre-norm model, and its ends. It grows with each layer, past what fp16 can hold."""
     added = [op for op in program.ops if isinstance(op, Linear) and op.residual is not None]
+    added = [op for op in added if op.out.rows is not Rows.PIXELS]
     if not (added or program.paged):
         return set()
     stream = {program.output, *(op.out for op in added), *(op.residual for op in added)}
@@ -135,4 +146,4 @@ def _residual_stream(program: Program) -> set[Value]:
             stream.add(op.x)
         elif isinstance(op, Norm):
             stream.add(op.residual)
-    return {value for value in stream if value is not None}
+    return {value for value in stream if value is not None and value.rows is not Rows.PIXELS}

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from crosslane.backends.base import Worked
+from crosslane.backends.cuda.item_buckets import ItemBucket, ItemStager
 from crosslane.backends.cuda.lowering import Span
 from crosslane.backends.cuda.memory import Block, aligned
 from crosslane.backends.cuda.paging import StepBucket, StepStager
@@ -59,6 +60,8 @@ class Port:
         if isinstance(bucket, StepBucket):
             assert not mapped  # its kernels read the page table where it lies
             return self._step_runner(bucket, execute)
+        if isinstance(bucket, ItemBucket):
+            return self._item_runner(bucket, mapped, execute)
         words_in, words_out = (buffer.numpy() for buffer in self._pinned)
         stage, size = stager(bucket, words_in).stage, bucket.size
         rows_in = words_in[size:].view(np.float32)
@@ -75,6 +78,21 @@ class Port:
             count = batch.token_count if by_token else batch.sequence_count
             times = execute(0, 0) if mapped else execute(4 * words, 4 * count * width)
             return rows_out[:count].copy(), *times
+
+        return run
+
+    def _item_runner(self, bucket: ItemBucket, mapped: bool, execute: Execute) -> Runner:
+        words_in, words_out = (buffer.numpy() for buffer in self._pinned)
+        stage, output = ItemStager(bucket, words_in).stage, self._span.output
+        rows_out, each = (
+            words_out.reshape(-1, output.width),
+            bucket.rows(output) // bucket.sequences,
+        )
+
+        def run(batch: Batch, _: Floats | None) -> Worked:
+            size, result = stage(batch), rows_out[: batch.sequence_count * each]
+            times = execute(0, 0) if mapped else execute(size, result.nbytes)
+            return result.copy(), *times
 
         return run
 

@@ -15,7 +15,7 @@ from typing import Generic, TypeVar
 from torch import Tensor
 
 from crosslane.backends.cuda._link import Stager
-from crosslane.program import Ints, Rows
+from crosslane.program import Batch, Ints, Rows, Value
 
 MAX_SEQUENCES = 2048
 
@@ -56,8 +56,17 @@ class Bucket:
         """Queries in one attention tile. Small tiles spread a short batch over more of the GPU."""
         return 16 if self.tokens <= 256 else 64
 
-    def rows(self, rows: Rows) -> int:
-        return self.tokens if rows is Rows.TOKENS else self.sequences
+    def rows(self, value: Value) -> int:
+        return self.tokens if value.rows is Rows.TOKENS else self.sequences
+
+    @property
+    def item_words(self) -> int:
+        return 0
+
+    def blank(self, max_length: int) -> Batch:
+        """A batch that fills it, to time."""
+        length = 16 if max_length >= 16 else 1
+        return Batch.of([[0] * length] * (self.tokens // length))
 
     @property
     def size(self) -> int:

@@ -1,44 +1,31 @@
-"""Choosing a Linear kernel for each shape: the fastest candidate that gives the right answer."""
+"""Choosing a kernel for each op and shape: the fastest candidate that gives the right answer."""
 
-from collections.abc import Callable
-from dataclasses import replace
-from functools import cache, partial
+import logging
+from functools import cache
 
 import torch
 import triton
-from torch import Tensor
-from torch.nn import functional
 from triton.runtime.errors import OutOfResources
 
 from crosslane.backends.cuda.choices import Choices
 from crosslane.backends.cuda.graphs import capture
 from crosslane.backends.cuda.kernels.launch import Launch, confined
-from crosslane.backends.cuda.kernels.linear import Candidate, Operands, candidates
+from crosslane.backends.cuda.kernels.operands import Candidate, Tunable
 from crosslane.backends.cuda.streams import setup_stream
 from crosslane.errors import DeviceError
-from crosslane.program import Activation
 
 _REPEATS = 8
 _FEW_ROWS = 1024
+_MAX_WORKSPACE = 2**25  # bytes. A lane's graphs share one, which is outside of its block.
 _TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
-_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
-    Activation.NONE: lambda x: x,
-    Activation.GELU: functional.gelu,
-    Activation.GELU_TANH: partial(functional.gelu, approximate="tanh"),
-    Activation.RELU: functional.relu,
-    Activation.SILU: functional.silu,
-    Activation.TANH: torch.tanh,
-}
+
+log = logging.getLogger("crosslane")
 
 
-def choose(operands: Operands) -> Candidate:
-    """This may overwrite `x` and `out`."""
-    device, (rows, depth) = operands.x.device, operands.x.shape
-    offered = {str(candidate): candidate for candidate in candidates(operands)}
-    shape = (
-        f"linear {triton.next_power_of_2(rows)}x{depth}x{len(operands.weight)} "
-        f"{operands.x.dtype} {operands.activation.name}"
-    )
+def choose(operands: Tunable) -> Candidate:
+    """This may overwrite the inputs and `out`."""
+    device, shape, rows = operands.x.device, operands.shape, operands.out.shape[:-1].numel()
+    offered = {str(candidate): candidate for candidate in operands.candidates()}
     # Only a large multiply is sensitive to how its tiles fall on the SMs.
     if rows > _FEW_ROWS and (count := confined.get(torch.cuda.current_stream().cuda_stream)):
         shape += f" on {count} SMs"
@@ -51,14 +38,20 @@ def choose(operands: Operands) -> Candidate:
     return offered[winner]
 
 
-def is_right(launch: Launch, o: Operands) -> bool:
+def is_right(launch: Launch, o: Tunable) -> bool:
     """Check the first and last rows against fp64, and that every row was written."""
     o.out.fill_(torch.nan)
     launch()
-    x, got = (torch.cat([t[:64], t[-64:]]).double() for t in (o.x, o.out))
-    want = _ACTIVATIONS[o.activation](x @ o.weight.double().T + o.bias.double())
+    got, want = o.sample()
     close = (got - want).norm() <= _TOLERANCE[o.x.dtype] * want.norm()
     return bool(close and o.out.sum(dtype=torch.float32).isfinite())
+
+
+def workspace_of(launch: Launch) -> int:
+    """The bytes that it borrows from PyTorch each time, as cuDNN does."""
+    before = torch.cuda.memory_stats().get("allocated_bytes.all.allocated", 0)
+    launch()
+    return int(torch.cuda.memory_stats().get("allocated_bytes.all.allocated", 0) - before)
 
 
 def time_launch(launch: Launch) -> float:
@@ -77,25 +70,28 @@ def time_launch(launch: Launch) -> float:
     return float(sorted(times)[2]) / _REPEATS
 
 
-def _fastest(offered: list[Candidate], operands: Operands) -> Candidate:
+def _fastest(offered: list[Candidate], operands: Tunable) -> Candidate:
     # Random weights, so that one odd checkpoint cannot sway a choice that others will use.
-    random = torch.Generator(operands.x.device).manual_seed(0)
-    weight, bias = torch.empty_like(operands.weight), torch.empty_like(operands.bias)
-    weight.normal_(std=weight.shape[1] ** -0.5, generator=random)
-    bias.normal_(generator=random)
-    operands.x.normal_(generator=random)
-    trial = replace(operands, weight=weight, bias=bias)
-
-    times = {}
+    trial = operands.randomized(torch.Generator(operands.x.device).manual_seed(0))
+    times, cause = {}, ""
     for candidate in offered:
         launch = candidate.bind(trial)
         try:
-            if is_right(launch, trial):
-                times[candidate] = time_launch(launch)
+            usable = is_right(launch, trial)
+            if usable and getattr(candidate, "borrows", False):
+                usable = workspace_of(launch) <= _MAX_WORKSPACE
         except OutOfResources:  # its tiles do not fit in this GPU's shared memory
             continue
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:  # a library has no kernel for this shape
+            cause = f": {str(error).partition(chr(10))[0]}"
+            log.info("%s cannot do %s%s", candidate, operands.shape, cause)
+            continue
+        if usable:
+            times[candidate] = time_launch(launch)
     if not times:
-        raise DeviceError(f"no kernel multiplies by a {tuple(weight.shape)} weight correctly here")
+        raise DeviceError(f"no kernel does {operands.shape} correctly here{cause}")
     return min(times, key=times.__getitem__)
 
 

@@ -1,6 +1,7 @@
 """A kernel with its arguments, and the hand-over from one kernel to the next."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any
 
@@ -12,6 +13,8 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 Launch = Callable[[], object]
 
 confined: dict[int, int] = {}  # the streams that have only some of the SMs, and how many
+# Kernels read their weights before `await_inputs`. Clear this if the one before may write them.
+overlapping = ContextVar("overlapping", default=True)
 
 
 @cache
@@ -31,10 +34,24 @@ def bind(
     kernel: Any, grid: tuple[int, ...], out: torch.Tensor, *args: Any, **options: Any
 ) -> Launch:
     """Every kernel takes its output first, and the constant EARLY."""
-    early = is_hopper_or_later(getattr(out, "base", out).device)
+    early = overlapping.get() and is_hopper_or_later(getattr(out, "base", out).device)
     if early:
         options["launch_pdl"] = True
     return partial(kernel[grid], out, *args, EARLY=early, **options)
+
+
+def in_turn(*launches: Launch) -> Launch:
+    return launches[0] if len(launches) == 1 else lambda: [launch() for launch in launches]
+
+
+def is_wide(tensor: torch.Tensor) -> bool:
+    """Whether its indices, or those of a last tile's masked end, need 64 bits."""
+    return tensor.numel() >= 2**31 - 2**20
+
+
+@triton.jit
+def block_of(WIDE: tl.constexpr):
+    return tl.program_id(0).to(tl.int64) if WIDE else tl.program_id(0)
 
 
 @triton.jit

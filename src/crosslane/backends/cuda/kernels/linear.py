@@ -1,16 +1,18 @@
-"""Linear: x @ weight.T, with the bias and the activation applied before the tile leaves registers.
+"""Linear: x @ weight.T, with its bias, activation and residual applied in registers.
 
 There are three kinds of candidate, and tuning.py keeps the fastest for each shape:
 
-  cublas   the vendor's GEMM, where it has the activation as an epilogue
+  cublas   the vendor's GEMM, where it has the activation as an epilogue, or else followed by Scale
   plain    pointer loads; narrow, deep tiles spread a query's weights over the whole GPU
   tma      Hopper's bulk copies, for large batches: one program for each tile, or for each SM
 
-Columns vary fastest over the grid, so a block of x is read from memory once and then from L2.
+Columns vary fastest over the grid, so a block of x is read from memory once and then from L2. Where
+the order allows, the sum starts from the residual, which then takes no registers of its own.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Self
 
 import torch
 import triton
@@ -18,23 +20,65 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from crosslane.backends.cuda.kernels.activation import ACTIVATIONS, activate
 from crosslane.backends.cuda.kernels.launch import (
     Launch,
     await_inputs,
     bind,
+    in_turn,
     is_hopper_or_later,
     multiprocessors,
 )
+from crosslane.backends.cuda.kernels.operands import Candidate, ends, random_weights
+from crosslane.backends.cuda.kernels.scale import scale
 from crosslane.program import Activation
+
+_MAX_GRID = 65535  # programs, in any dimension but the first
 
 
 @dataclass(frozen=True)
 class Operands:
+    """All are contiguous. `out` and `residual` may be fp32 where the others are not."""
+
     out: Tensor
     x: Tensor
     weight: Tensor
     bias: Tensor
     activation: Activation
+    residual: Tensor | None = None
+    residual_first: bool = False  # it is added before the activation, as in a Conv
+
+    @property
+    def is_plain(self) -> bool:
+        return self.residual is None and self.out.dtype == self.x.dtype
+
+    @property
+    def adds_first(self) -> bool:
+        """Whether there is a residual that can go in before the activation."""
+        in_order = self.residual_first or self.activation is Activation.NONE
+        return self.residual is not None and in_order
+
+    @property
+    def shape(self) -> str:
+        (rows, depth), columns = self.x.shape, len(self.weight)
+        shape = f"linear {triton.next_power_of_2(rows)}x{depth}x{columns} {self.x.dtype}"
+        shape += f" {self.activation.name}"
+        if self.residual is not None:
+            shape += f" {'after' if self.residual_first else 'plus'} {self.residual.dtype}"
+        return shape if self.out.dtype == self.x.dtype else f"{shape} to {self.out.dtype}"
+
+    def candidates(self) -> list[Candidate]:
+        return candidates(self)
+
+    def randomized(self, random: torch.Generator) -> Self:
+        weight, bias = random_weights(self.weight, self.bias, (self.x, self.residual), random)
+        return replace(self, weight=weight, bias=bias)
+
+    def sample(self) -> tuple[Tensor, Tensor]:
+        y = ends(self.x, 64) @ self.weight.double().T + self.bias.double()
+        added = 0 if self.residual is None else ends(self.residual, 64)
+        apply = ACTIVATIONS[self.activation]
+        return ends(self.out, 64), apply(y + added) if self.residual_first else apply(y) + added
 
 
 @dataclass(frozen=True)
@@ -44,6 +88,14 @@ class Cublas:
             return partial(torch.addmm, o.bias, o.x, o.weight.T, out=o.out)
         gelu = o.activation is not Activation.RELU
         return partial(torch._addmm_activation, o.bias, o.x, o.weight.T, use_gelu=gelu, out=o.out)
+
+
+@dataclass(frozen=True)
+class CublasThenScale:
+    def bind(self, o: Operands) -> Launch:
+        wider = () if o.out.dtype == o.x.dtype else (o.out.dtype,)
+        multiply = partial(torch.mm, o.x, o.weight.T, *wider, out=o.out)
+        return in_turn(multiply, scale(o.out, o.out, None, o.bias, o.activation, o.residual))
 
 
 @dataclass(frozen=True)
@@ -57,10 +109,22 @@ class Tiles:
     persistent: bool = False
 
     def bind(self, o: Operands) -> Launch:
+        """Rows that would overflow the grid, or 32-bit indices, go in further launches."""
+        widest = max(o.weight.shape)
+        step = min(_MAX_GRID, max(1, (2**31 - 1) // widest // self.rows - 1)) * self.rows
+        pieces = []
+        for rows in (slice(start, start + step) for start in range(0, len(o.x), step)):
+            residual = None if o.residual is None else o.residual[rows]
+            pieces.append(replace(o, out=o.out[rows], x=o.x[rows], residual=residual))
+        return in_turn(*map(self._bind, pieces))
+
+    def _bind(self, o: Operands) -> Launch:
         (rows, depth), columns = o.x.shape, len(o.weight)
+        rest = o.bias, o.residual, rows, columns, depth
         grid = (triton.cdiv(columns, self.columns), triton.cdiv(rows, self.rows))
         options = {
             "ACTIVATION": o.activation.name,
+            "RESIDUAL_FIRST": o.adds_first,
             "ROWS": self.rows,
             "COLUMNS": self.columns,
             "DEPTH": self.depth,
@@ -68,23 +132,22 @@ class Tiles:
             "num_stages": self.stages,
         }
         if not self.tma:
-            return bind(_plain, grid, o.out, o.x, o.weight, o.bias, rows, columns, depth, **options)
-        out = TensorDescriptor.from_tensor(o.out, [self.rows, self.columns])
+            return bind(_plain, grid, o.out, o.x, o.weight, *rest, **options)
+        out = o.out  # A bulk store's buffer would leave no room for a second program on the SM.
+        if o.residual is None:
+            out = TensorDescriptor.from_tensor(o.out, [self.rows, self.columns])
         x = TensorDescriptor.from_tensor(o.x, [self.rows, self.depth])
         weight = TensorDescriptor.from_tensor(o.weight, [self.columns, self.depth])
         options["PERSISTENT"] = self.persistent
         programs = grid[0] * grid[1]
         if self.persistent:
             programs = min(programs, multiprocessors(o.x.device))
-        return bind(_tma, (programs,), out, x, weight, o.bias, rows, columns, depth, **options)
-
-
-Candidate = Cublas | Tiles
+        return bind(_tma, (programs,), out, x, weight, *rest, **options)
 
 
 def candidates(o: Operands) -> list[Candidate]:
     rows, half = len(o.x), o.x.dtype != torch.float32
-    found: list[Candidate] = [Cublas()] if _cublas_applies(o) else []
+    found: list[Candidate] = _of_cublas(o)
     if not half:
         return [*found, Tiles(16, 16, 64, 4, 2) if rows <= 64 else Tiles(64, 64, 32, 4, 2)]
     if rows <= 64:
@@ -93,6 +156,16 @@ def candidates(o: Operands) -> list[Candidate]:
         return [*found, Tiles(64, 32, 128, 4, 4), Tiles(64, 64, 64, 4, 4)]
     aligned = o.x.shape[1] % 8 == 0 and o.out.shape[1] % 8 == 0
     if aligned and is_hopper_or_later(o.x.device):
+        if len(o.weight) <= 64:
+            return [*found, Tiles(128, 64, 64, 4, 3, tma=True)]
+        if not o.is_plain:
+            # It moves more bytes. Small tiles let the programs of an SM overlap that with work.
+            return [
+                *found,
+                Tiles(128, 128, 64, 4, 3, tma=True),
+                Tiles(128, 256, 64, 8, 4, tma=True),
+                Tiles(64, 128, 64, 4, 3),
+            ]
         return [
             *found,
             Tiles(128, 128, 64, 4, 3, tma=True),
@@ -101,25 +174,32 @@ def candidates(o: Operands) -> list[Candidate]:
     return [*found, Tiles(128, 128, 32, 4, 4)]
 
 
-def _cublas_applies(o: Operands) -> bool:
-    if o.x.dtype == torch.float32:
-        exact = torch.backends.cuda.matmul.fp32_precision != "tf32"  # the program may have set it
-        return exact and o.activation in (Activation.NONE, Activation.RELU)
-    # cuBLAS has only the tanh form of GELU, which is within 5e-4 of the exact one: 16 bits round
-    # by as much.
-    return o.activation not in (Activation.SILU, Activation.TANH)
+def _of_cublas(o: Operands) -> list[Candidate]:
+    fused = [Activation.NONE, Activation.RELU]
+    if o.x.dtype != torch.float32:
+        # cuBLAS has only the tanh form of GELU, which is within 5e-4 of the exact one: 16 bits
+        # round by as much.
+        fused += Activation.GELU, Activation.GELU_TANH
+    elif torch.backends.cuda.matmul.fp32_precision == "tf32":  # the program may have set it
+        return []
+    if o.is_plain:
+        return [Cublas()] if o.activation in fused else []
+    in_order = o.residual is None or o.adds_first
+    return [CublasThenScale()] if in_order and (o.x.is_cuda or o.out.dtype == o.x.dtype) else []
 
 
 @triton.jit
 def _plain(
-    out, x, weight, bias, rows, columns, depth, ACTIVATION: tl.constexpr,
+    out, x, weight, bias, residual, rows, columns, depth,
+    ACTIVATION: tl.constexpr, RESIDUAL_FIRST: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     shift = tl.load(bias + column, column < columns)
     await_inputs(EARLY)
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    index, inside = row * columns + column, (row < rows) & (column < columns)
+    total = start_from(residual, index, inside, RESIDUAL_FIRST)
     for start in range(0, depth, DEPTH):
         k = start + tl.arange(0, DEPTH)
         a = tl.load(x + row * depth + k[None, :], (row < rows) & (k[None, :] < depth), 0.0)
@@ -128,12 +208,13 @@ def _plain(
         )
         total = tl.dot(a, b, total, input_precision="ieee")
     y = activate(total + shift, ACTIVATION, out.dtype.element_ty == tl.float32)
-    tl.store(out + row * columns + column, y, (row < rows) & (column < columns))
+    _finish(out, residual, index, inside, y, RESIDUAL_FIRST)
 
 
 @triton.jit
 def _tma(
-    out, x, weight, bias, rows, columns, depth, ACTIVATION: tl.constexpr, PERSISTENT: tl.constexpr,
+    out, x, weight, bias, residual, rows, columns, depth,
+    ACTIVATION: tl.constexpr, RESIDUAL_FIRST: tl.constexpr, PERSISTENT: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     across = tl.cdiv(columns, COLUMNS)
@@ -142,30 +223,29 @@ def _tma(
         tl.program_id(0), across * tl.cdiv(rows, ROWS), tl.num_programs(0), flatten=PERSISTENT
     ):
         row, first = tile // across * ROWS, tile % across * COLUMNS
-        total = tl.zeros((ROWS, COLUMNS), tl.float32)
+        down, column = row + tl.arange(0, ROWS)[:, None], first + tl.arange(0, COLUMNS)[None, :]
+        index, inside = down * columns + column, (down < rows) & (column < columns)
+        total = start_from(residual, index, inside, RESIDUAL_FIRST)
         for k in range(tl.cdiv(depth, DEPTH)):
             total = tl.dot(x.load([row, k * DEPTH]), weight.load([first, k * DEPTH]).T, total)
-        column = first + tl.arange(0, COLUMNS)[None, :]
         y = activate(total + tl.load(bias + column, column < columns), ACTIVATION, False)
-        out.store([row, first], y.to(out.dtype))
+        if residual is None:
+            out.store([row, first], y.to(out.dtype))
+        else:
+            _finish(out, residual, index, inside, y, RESIDUAL_FIRST)
 
 
 @triton.jit
-def activate(x, ACTIVATION: tl.constexpr, EXACT: tl.constexpr):
-    if ACTIVATION == "GELU":
-        if EXACT:
-            x = x * 0.5 * (1 + tl.erf(x * 0.7071067811865476))
-        else:
-            # max(x, 0) - |x| Phi(-|x|), with a cubic for log2 Phi, is within 1e-4.
-            a = tl.abs(x)
-            tail = tl.exp2(((-0.0276290885 * a - 0.488260612) * a - 1.1409164) * a - 1)
-            x = tl.maximum(x, 0.0) - a * tail
-    elif ACTIVATION == "GELU_TANH":
-        x = x * tl.sigmoid(x * (1.59576912 + 0.0713548163 * x * x))
-    elif ACTIVATION == "RELU":
-        x = tl.where(x < 0, 0.0, x)
-    elif ACTIVATION == "SILU":
-        x = x * tl.sigmoid(x)
-    elif ACTIVATION == "TANH":
-        x = 2 * tl.sigmoid(2 * x) - 1
-    return x
+def start_from(residual, index, inside, RESIDUAL_FIRST: tl.constexpr):
+    if RESIDUAL_FIRST:
+        total = tl.load(residual + index, inside, 0.0).to(tl.float32)
+    else:
+        total = tl.zeros(index.shape, tl.float32)
+    return total
+
+
+@triton.jit
+def _finish(out, residual, index, inside, y, RESIDUAL_FIRST: tl.constexpr):
+    if residual is not None and not RESIDUAL_FIRST:
+        y += tl.load(residual + index, inside, 0.0).to(tl.float32)
+    tl.store(out + index, y, inside)

@@ -16,8 +16,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from crosslane.backends.cuda.kernels.activation import activate
 from crosslane.backends.cuda.kernels.launch import Launch, await_inputs, bind
-from crosslane.backends.cuda.kernels.linear import activate
 from crosslane.backends.cuda.kernels.matrix import Matrix, read_tile
 from crosslane.program import Activation, Format
 

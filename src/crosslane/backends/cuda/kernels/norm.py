@@ -4,13 +4,16 @@ It is bound by memory: each input is read once, and a warp's sums need no shared
 norms are those of decoders, whose rows are wide and often few, so each row gets a whole program.
 """
 
+import math
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from crosslane.backends.cuda.kernels.launch import Launch, await_inputs, bind
+from crosslane.backends.cuda.kernels.launch import Launch, await_inputs, bind, block_of, is_wide
 
 _ROWS = 4
+_WIDEST_IN_WARP = 4096
 
 
 def norm(
@@ -18,28 +21,30 @@ def norm(
     fp32_copy: Tensor | None,
     x: Tensor,
     residual: Tensor | None,
-    weight: Tensor,
-    bias: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
     epsilon: float,
     centred: bool,
 ) -> Launch:
     rows, width = out.shape
-    together = min(rows, _ROWS) if centred else 1
+    together = math.gcd(rows, _ROWS) if centred and width <= _WIDEST_IN_WARP else 1
     return bind(
         _norm, (rows // together,), out, fp32_copy, x, residual, weight, bias, epsilon,
         CENTRED=centred, WIDTH=width, ROWS=together, BLOCK=triton.next_power_of_2(width),
+        WIDE=is_wide(out), num_warps=4 if width <= 4 * _WIDEST_IN_WARP else 16,
     )  # fmt: skip
 
 
 @triton.jit
 def _norm(
-    out, fp32_copy, x, residual, weight, bias, epsilon, CENTRED: tl.constexpr,
+    out, fp32_copy, x, residual, weight, bias, epsilon, CENTRED: tl.constexpr, WIDE: tl.constexpr,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     column = tl.arange(0, BLOCK)[None, :]
     inside = column < WIDTH
-    index = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]) * WIDTH + column
-    gain, shift = tl.load(weight + column, inside), tl.load(bias + column, inside)
+    index = (block_of(WIDE) * ROWS + tl.arange(0, ROWS)[:, None]) * WIDTH + column
+    gain = 1.0 if weight is None else tl.load(weight + column, inside)
+    shift = 0.0 if bias is None else tl.load(bias + column, inside)
     await_inputs(EARLY)
     y = tl.load(x + index, inside, 0.0).to(tl.float32)
     if residual is not None:
