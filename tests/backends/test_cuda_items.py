@@ -269,7 +269,7 @@ def test_softmax_of_rows_too_wide_for_registers():
 
 @pytest.mark.parametrize("activation", [Activation.MISH, Activation.MISH_SLOPE])
 def test_mish_holds_far_from_zero(activation):
-    x = torch.tensor([-1e4, -90, -30, -2, 0, 19, 21, 90, 1e4, torch.nan], device=DEVICE)
+    x = torch.tensor([-1e4, -90, -30, -2, 0, 19, 21, 90, 1e30, torch.nan], device=DEVICE)
     scale(out := torch.empty_like(x), x, activation=activation)()
     want = torch.nn.functional.mish(wide := x.double().requires_grad_())
     if activation is Activation.MISH_SLOPE:

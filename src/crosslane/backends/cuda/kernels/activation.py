@@ -58,8 +58,9 @@ def activate(x, ACTIVATION: tl.constexpr, EXACT: tl.constexpr):
         x = x * tl.minimum(tl.maximum(x + 3, 0.0), 6.0) * (1 / 6)
     elif ACTIVATION == "MISH" or ACTIVATION == "MISH_SLOPE":
         # tanh(softplus(x)) is w / (w + 2), which takes one exponential. It is 1 well before 20.
-        e = tl.exp(tl.minimum(x, 20.0))
+        c = tl.where(x > 20, 20.0, x)
+        e = tl.exp(c)
         w = e * (e + 2)
         r = 1 / (w + 2)
-        x = x * (w * r) if ACTIVATION == "MISH" else w * r + x * r * (4 * e * (e + 1) * r)
+        x = x * (w * r) if ACTIVATION == "MISH" else w * r + c * r * (4 * e * (e + 1) * r)
     return x

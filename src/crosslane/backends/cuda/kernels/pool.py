@@ -36,18 +36,8 @@ def _pool(
         if MODE == "LAST":
             begin = end - 1
 
-        folded = tl.full((ROWS, COLUMNS), -3e38 if MODE == "MAX" else 0.0, tl.float32)
-        for start in range(begin, end, ROWS):
-            row = start + tl.arange(0, ROWS)[:, None]
-            live = (row < end) & (column[None, :] < WIDTH)
-            y = tl.load(x + row * WIDTH + column[None, :], live, 0.0).to(tl.float32)
-            if MODE == "MAX":
-                folded = tl.where(live, tl.maximum(folded, y, tl.PropagateNan.ALL), folded)
-            elif MODE == "WEIGHTED_MEAN":
-                folded += y * (row - first + 1)
-            else:
-                folded += y
-
+        inside = column[None, :] < WIDTH
+        folded = fold(x, column[None, :], inside, begin, end, first, WIDTH, MODE, ROWS, COLUMNS)
         count = (end - begin).to(tl.float32)
         if MODE == "MAX":
             result = tl.max(folded, 0) + tl.sum(folded * 0.0, 0)  # max alone loses a NaN
@@ -58,3 +48,23 @@ def _pool(
         else:
             result = tl.sum(folded, 0) / count
         tl.store(out + sequence * out_stride + column, result, column < WIDTH)
+
+
+@triton.jit
+def fold(
+    x, column, inside, begin, end, first, stride,
+    MODE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """Some rows, folded into one tile of fp32. The sequence starts at `first`."""
+    folded = tl.full((ROWS, COLUMNS), -3e38 if MODE == "MAX" else 0.0, tl.float32)
+    for start in range(begin, end, ROWS):
+        row = start + tl.arange(0, ROWS)[:, None]
+        live = (row < end) & inside
+        y = tl.load(x + row * stride + column, live, 0.0).to(tl.float32)
+        if MODE == "MAX":
+            folded = tl.where(live, tl.maximum(folded, y, tl.PropagateNan.ALL), folded)
+        elif MODE == "WEIGHTED_MEAN":
+            folded += y * (row - first + 1)
+        else:
+            folded += y
+    return folded
