@@ -65,7 +65,7 @@ def test_a_plan_that_would_take_too_long_is_not_run(cli, tiny, monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["--sizes", "8,lots"], "--sizes takes token counts from 1 to 1048576, not 'lots'"),
+        (["--sizes", "8,lots"], "--sizes takes batch sizes from 1 to 1048576, not 'lots'"),
         (["--plot", "a.jpg"], ".png, .svg or .pdf"),
         (["--plot", "absent/a.png"], "create its folder"),
         (["--plot", "folder.png"], "name a file"),

@@ -29,7 +29,7 @@ _REPEATS, _SECONDS_EACH = 25, 0.03  # for one plan in one round, whichever comes
 class Row:
     """Seconds for one call on idle devices, from ids on the host to rows on the host."""
 
-    tokens: int
+    tokens: int  # or items, if the model takes those
     predicted: dict[str, float]  # by plan, from calibration alone
     measured: dict[str, float]  # without the plans that were predicted to take too long
     routed: float | None  # when the router chooses
@@ -37,9 +37,14 @@ class Row:
 
 
 def survey(model: Model, sizes: Sequence[int], longest: float = 2.0) -> Iterator[Row]:
-    """`model` comes from `open_model` with `keep_all`, and has run nothing yet."""
+    """`model` comes from `open_model` with `keep_all`, and has run nothing yet.
+
+    If it takes items, `sizes` count those.
+    """
     deployment = model._deployment
-    batches = [sample_batch(deployment.lanes[0], tokens, _SEED) for tokens in sizes]
+    lane = deployment.lanes[0]
+    each = 1 if lane.form is None else lane.max_length
+    batches = [sample_batch(lane, size * each, _SEED) for size in sizes]
     offered, (per_stage, per_token) = deployment.plans + deployment.losers, _engine_time()
 
     def predict(plan: Plan, batch: Batch) -> float:
@@ -61,7 +66,9 @@ def survey(model: Model, sizes: Sequence[int], longest: float = 2.0) -> Iterator
                     chosen.update(Counter(deployment.status().batches) - before)
         measured = {plan.name: median(times[plan]) for plan in plans}
         routed = median(times[contestants[-1]]) if plans else None
-        yield Row(batch.token_count, predicted, measured, routed, chosen.most_common(1)[0][0])
+        yield Row(
+            batch.token_count // each, predicted, measured, routed, chosen.most_common(1)[0][0]
+        )
 
 
 class _Idle(Backend):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from statistics import median
 
+from crosslane.architectures.graph.imported import Account
 from crosslane.engine.survey import Row
 
 MIXED_KINDS = ("cpu+gpu", "gpu+cpu")
@@ -26,6 +27,8 @@ class Report:
     precisions: dict[str, str]  # by device
     rows: Sequence[Row]  # at least one, in rising order of size
     longest: float  # the predicted seconds beyond which a plan was not measured
+    unit: str = "token"  # or image or sample: what each `tokens` counts
+    graph: Account | None = None
 
     @property
     def plans(self) -> list[str]:

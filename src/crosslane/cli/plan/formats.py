@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 
 from crosslane.cli.plan.findings import MIXED_KINDS, Report
+from crosslane.cli.plan.fusion import paragraphs
 from crosslane.cli.plan.sentences import conclusions
 from crosslane.cli.wording import listed, milliseconds, printable
 
@@ -17,11 +18,11 @@ _Block = list[str]  # lines of one width: a title, the columns' headings, and th
 
 
 def as_json(report: Report) -> str:
-    plans = report.plans
+    plans, sizes = report.plans, f"{report.unit}s"
     mixing = {kind: report.mixing(kind) for kind in MIXED_KINDS if report.plans_of(kind)}
     rows = [
         {
-            "tokens": row.tokens,
+            sizes: row.tokens,
             "predicted": {plan: row.predicted[plan] for plan in plans},
             "measured": {plan: row.measured.get(plan) for plan in plans},
             "choice": row.choice,
@@ -30,25 +31,31 @@ def as_json(report: Report) -> str:
         }
         for row in report.rows
     ]
-    content = {
+    content: dict[str, object] = {
         "model": report.model,
         "devices": report.precisions,
         "plans": plans,
         "rows": rows,
-        "crossovers": [asdict(crossover) for crossover in report.crossovers()],
+        "crossovers": [
+            {sizes: each.tokens, "seconds": each.seconds, "faster_above": each.faster_above}
+            for each in report.crossovers()
+        ],
         "gpu_lead": report.gpu_lead(),
         "median_error": report.median_error(plans),
         "median_error_by_plan": {plan: report.median_error([plan]) for plan in plans},
         "conclusions": list(conclusions(report)),
     }
+    if report.graph is not None:
+        content["graph"] = asdict(report.graph)
     return json.dumps(content, indent=2)
 
 
 def as_text(report: Report) -> str:
     devices = listed([f"{name} in {precision}" for name, precision in report.precisions.items()])
     title = _wrap(f"{printable(report.model)} on {devices}.")
+    fusion = () if report.graph is None else paragraphs(report.graph, _WIDTH)
     parts = [f"{title}\n{_wrap(' '.join(_key(report)))}", *_tables(report)]
-    return "\n\n".join([*parts, *map(_wrap, conclusions(report))])
+    return "\n\n".join([*fusion, *parts, *map(_wrap, conclusions(report))])
 
 
 def _wrap(text: str) -> str:
@@ -56,7 +63,8 @@ def _wrap(text: str) -> str:
 
 
 def _key(report: Report) -> Iterator[str]:
-    yield "Predicted and measured milliseconds for one batch of ids, on idle devices."
+    what = "ids" if report.unit == "token" else f"{report.unit}s"
+    yield f"Predicted and measured milliseconds for one batch of {what}, on idle devices."
     if len(report.plans) > 1:
         yield "A star marks the fastest plan."
     if report.has_gaps:
@@ -71,7 +79,7 @@ def _tables(report: Report) -> Iterator[str]:
     blocks = [_plan_block(report, plan) for plan in report.plans]
     if len(blocks) > 1:
         blocks.append(_router_block(report))
-    sizes = _block("", {"tokens": [f"{row.tokens:,}" for row in report.rows]})
+    sizes = _block("", {f"{report.unit}s": [f"{row.tokens:,}" for row in report.rows]})
     tables = [[sizes]]
     for block in blocks:
         if len(_GAP.join(each[0] for each in [*tables[-1], block])) > _WIDTH:

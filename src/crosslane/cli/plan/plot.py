@@ -69,7 +69,7 @@ def draw(report: Report) -> Figure:
     axes = figure.subplots()
     _draw_times(axes, report)
     _mark_crossovers(axes, report)
-    _label_axes(axes)
+    _label_axes(axes, report.unit)
     name = printable(report.model)
     name = name if len(name) <= _LONGEST_TITLE else f"...{name[3 - _LONGEST_TITLE :]}"
     axes.set_title(f"{name}\nlines are predicted, points are measured", parse_math=False)
@@ -107,7 +107,7 @@ def _mark_crossovers(axes: Axes, report: Report) -> None:
     for crossover in crossovers:
         axes.axvline(crossover.tokens, color="0.3", ls="-.", lw=0.9)
         axes.annotate(
-            f"crossover, about {about(crossover)}",
+            f"crossover, about {about(report, crossover)}",
             (crossover.tokens, 0.98),
             xycoords=("data", "axes fraction"),
             xytext=(-3, 0),
@@ -122,10 +122,10 @@ def _mark_crossovers(axes: Axes, report: Report) -> None:
         axes.text(0.02, 0.97, note, transform=axes.transAxes, va="top", size="small")
 
 
-def _label_axes(axes: Axes) -> None:
+def _label_axes(axes: Axes, unit: str) -> None:
     from matplotlib.ticker import LogLocator, NullFormatter
 
-    axes.set(xscale="log", yscale="log", xlabel="tokens in a batch", ylabel="milliseconds")
+    axes.set(xscale="log", yscale="log", xlabel=f"{unit}s in a batch", ylabel="milliseconds")
     for axis in (axes.xaxis, axes.yaxis):
         low, high = axis.get_view_interval()
         steps = [1] if high > 300 * low else [1, 2, 5] if high > 10 * low else range(1, 10)

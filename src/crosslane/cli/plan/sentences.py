@@ -23,9 +23,9 @@ def conclusions(report: Report) -> Iterator[str]:
     yield " ".join(_accuracy(report))
 
 
-def about(crossover: Crossover) -> str:
+def about(report: Report, crossover: Crossover) -> str:
     """Two figures, since it lies between the sizes that were timed."""
-    return count(round(float(f"{crossover.tokens:.2g}")), "token")
+    return count(round(float(f"{crossover.tokens:.2g}")), report.unit)
 
 
 def _name(report: Report, kind: str) -> str:
@@ -43,16 +43,19 @@ def _crossover(report: Report) -> str:
         case []:
             return f"No crossover: {leader} beats {other} {_everywhere(report)}."
         case [one]:
-            return f"Crossover: {leader} is faster below about {about(one)}, and {other} above."
+            size = about(report, one)
+            return f"Crossover: {leader} is faster below about {size}, and {other} above."
         case several:
-            turns = [f"{_name(report, c.faster_above)} from about {about(c)}" for c in several]
+            turns = [
+                f"{_name(report, c.faster_above)} from about {about(report, c)}" for c in several
+            ]
             return f"Crossovers: {leader} is faster at first, then {', then '.join(turns)}."
 
 
 def _head_start(report: Report) -> str:
     lead, gpu = report.gpu_lead(), _name(report, "gpu")
     assert lead is not None
-    size, gap = count(report.rows[0].tokens, "token"), f"{milliseconds(abs(lead))} ms"
+    size, gap = count(report.rows[0].tokens, report.unit), f"{milliseconds(abs(lead))} ms"
     if lead > 0:
         held = gpu if len(report.plans_of("gpu")) == 1 else "every GPU"
         return f"At {size}, cpu wins once other work holds {held} up for more than {gap}."
@@ -68,13 +71,13 @@ def _mixing(report: Report, kind: str) -> str:
     if wins:
         best = min(wins, key=wins.__getitem__)
         saving = f"{_percent(1 - wins[best])} less time"
-        saving = f"up to {saving}{_at(best)}" if len(wins) > 1 else saving
+        saving = f"up to {saving}{_at(report, best)}" if len(wins) > 1 else saving
         outcomes.append(f"wins {_where(report, wins)}, taking {saving}")
     if ties:
         outcomes.append(f"is within {_TIE:.0%} {_where(report, ties)}")
     if losses:
         where = "elsewhere" if outcomes and len(losses) > 1 else _where(report, losses)
-        outcomes.append(f"loses {where}, taking {_cost(losses)}")
+        outcomes.append(f"loses {where}, taking {_cost(report, losses)}")
     return f"Against the best single device, {_name(report, kind)} {'. It '.join(outcomes)}."
 
 
@@ -91,7 +94,7 @@ def _accuracy(report: Report) -> Iterator[str]:
         if ratios[worst] > 1:
             yield (
                 "Against the best plan at each size, the router took at worst "
-                f"{_excess(ratios[worst])}{_at(worst)}."
+                f"{_excess(ratios[worst])}{_at(report, worst)}."
             )
         else:
             yield "The router was never slower than the best plan."
@@ -108,19 +111,20 @@ def _where(report: Report, sizes: Collection[int]) -> str:
     every = (row.tokens for row in report.rows)
     runs = [list(run) for chosen, run in groupby(every, sizes.__contains__) if chosen]
     spans = [f"{run[0]:,} to {run[-1]:,}" if run[1:] else f"{run[0]:,}" for run in runs]
-    return f"at {listed(spans)} tokens"
+    return f"at {listed(spans)} {report.unit}s"
 
 
-def _at(tokens: int) -> str:
-    return f" (at {count(tokens, 'token')})"
+def _at(report: Report, tokens: int) -> str:
+    return f" (at {count(tokens, report.unit)})"
 
 
-def _cost(losses: dict[int, float]) -> str:
+def _cost(report: Report, losses: dict[int, float]) -> str:
     least, *others = sorted(losses, key=losses.__getitem__)
     if not others:
         return _excess(losses[least])
     most = others[-1]
-    return f"from {_excess(losses[least])}{_at(least)} to {_excess(losses[most])}{_at(most)}"
+    low, high = (f"{_excess(losses[size])}{_at(report, size)}" for size in (least, most))
+    return f"from {low} to {high}"
 
 
 def _excess(ratio: float) -> str:
