@@ -9,6 +9,7 @@ namespace crosslane::eager {
 constexpr size_t kPieceRows = 256;           // which share one pass over the weight
 constexpr size_t kColumns = kWidthMultiple;  // that are packed together
 constexpr size_t kProductsPerRead = 16;      // that take as long
+constexpr size_t kLongestStripe = 1 << 24;
 
 inline Type multiplied_as(const Machine& machine, const Array& x) {
   return x.number == Number::bf16 && machine.kernels.native_bf16 ? Type::bf16 : Type::f32;
@@ -139,7 +140,8 @@ class Stripes {
   const size_t height_, lines_, each_, count_;  // lines in a stripe, and stripes in an item
 };
 
-// The arrays have a row for each pixel, and `weight` has one for each column of `out`.
+// The arrays are contiguous, with a row for each pixel, and `weight` has one for each column of
+// `out`.
 inline void conv(const Machine& machine, Array out, Array x, Array weight, Vector bias,
                  Window window, size_t groups, Activation activation, Maybe residual) {
   const Type type = multiplied_as(machine, x);
@@ -167,7 +169,12 @@ inline void conv(const Machine& machine, Array out, Array x, Array weight, Vecto
   common.span = common.channels = span, common.bundle_columns = widest, common.run = 1;
   common.activation = activation, common.has_residual = residual.has_value();
   const size_t scratch = job.reserve(machine.kernels.items->conv_scratch(common));
-  const Slot input = job.spare(stripes.most_read(), span, type, span * int(type) % kLine == 0);
+  const bool tiled = span * int(type) % kLine == 0;
+  // An image's few channels go unpadded, so that a row of the window is a single copy.
+  const bool in_one_run = !tiled && groups == 1 && stripes.most_read() * span < kLongestStripe;
+  if (in_one_run) common.run = kLongestStripe;
+  const Slot input = in_one_run ? job.spare(1, stripes.most_read() * span + kLine, type)
+                                : job.spare(stripes.most_read(), span, type, tiled);
   Slot spares[2];
   for (Slot& spare : spares) spare = job.spare(stripes.most_written(), widest);
   const size_t cost = weight.rows * weight.width * ceil_div(out.rows, kProductsPerRead);
@@ -182,8 +189,9 @@ inline void conv(const Machine& machine, Array out, Array x, Array weight, Vecto
     };
     ConvStep step = common;
     step.window = stripe.window, step.x = input;
-    machine.arrays.read(piece_of(x, stripe.from, stripe.from_pixels, group * span, span), input,
-                        bench.group);
+    Array pixels = piece_of(x, stripe.from, stripe.from_pixels, group * span, span);
+    if (in_one_run) pixels.width *= std::exchange(pixels.rows, 1);
+    machine.arrays.read(pixels, input, bench.group);
     step.weight = packed(group * runs + run, width), step.bias = plus.data() + column;
     step.residual = bench.read(share(residual), narrowed(spares[0], width), true);
     bench.write(share(out), narrowed(spares[1], width), [&](Slot slot) {

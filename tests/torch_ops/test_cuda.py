@@ -10,7 +10,7 @@ import torch
 import crosslane.torch as ct
 from crosslane.backends.cuda import eager_kernels
 from crosslane.errors import InputError
-from tests.torch_ops.table import THEIRS, Case, Draws, each_case
+from tests.torch_ops.table import THEIRS, TOLERANCES, Case, Draws, each_case
 from tests.torch_ops.test_library import network, network_inputs
 
 on_triton = pytest.mark.parametrize(
@@ -20,6 +20,7 @@ LARGE = [
     Case("linear", lambda o, r: o.linear(r(2050, 256), r(520, 256), r(520), residual=r(2050, 520))),
     Case("linear-unaligned", lambda o, r: o.linear(r(131073)[1:].view(2048, 64), r(128, 64))),
     Case("attention", lambda o, r: o.attention(r(900, 768), r.offsets(0, 513, 520, 900), 2)),
+    Case("attention-wide", lambda o, r: o.attention(r(300, 768), r.offsets(0, 300), 1)),
     Case("conv", lambda o, r: o.conv2d(r(8, 64, 28, 28), r(128, 64, 3, 3), r(128), padding=1)),
     Case("layer_norm", lambda o, r: o.layer_norm(r(3, 20000), [20000])),
     Case("sum", lambda o, r: o.sum(r(5_000_001, size=0.01).abs())),
@@ -55,7 +56,7 @@ def test_too_wide_a_norm_is_refused(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 @each_case(LARGE)
 def test_large(case, dtype):
     case.check(dtype, "cuda")

@@ -105,7 +105,7 @@ def attention(
             f"qkv has shape {list(qkv.shape)}; it needs [tokens, {parts} * head width], with a "
             f"head width from 1 to {_WIDEST_HEAD}"
         )
-    if offsets.ndim != 1 or offsets.shape[0] < (2 if qkv.shape[0] > 0 else 1):
+    if offsets.ndim != 1 or (offsets.shape[0] < 2 and qkv.shape[0] > 0):
         raise check.error(f"offsets has shape {list(offsets.shape)}; it needs [sequences + 1]")
     if scale is not None and not 1e-20 < scale < 1e20:
         raise check.error(f"scale is {scale}; it must be between 1e-20 and 1e20")

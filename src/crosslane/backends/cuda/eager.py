@@ -11,6 +11,7 @@ from typing import overload
 import torch
 from torch import Tensor
 from torch.nn import functional
+from triton.runtime.errors import OutOfResources
 
 from crosslane.backends.cuda import eager_kernels
 from crosslane.backends.cuda.kernels import conv as convs
@@ -20,11 +21,12 @@ from crosslane.backends.cuda.kernels.launch import overlapping
 from crosslane.backends.cuda.kernels.norm import norm as normalize
 from crosslane.backends.cuda.kernels.scale import scale as rescale
 from crosslane.backends.cuda.staging import Bucket
-from crosslane.errors import InputError
+from crosslane.errors import DeviceError, InputError
 from crosslane.program import Activation, Window
 
 _MOST_NUMBERS = 2**31 - 2**24  # where indices have 32 bits, with room for a masked tile
-_MOST_TOKENS = 1 << 21  # in attention's grid
+_MOST_TILES = 1 << 15  # of queries, in attention's grid
+_WIDE_HEAD = 256  # bytes. Beyond it, only small tiles leave room in shared memory.
 _WIDEST_NORM = 1 << 16
 _NARROWEST_HEAD = 16  # that the Tensor Cores multiply
 _ALIGNMENT = 16  # bytes, for bulk copies
@@ -37,6 +39,10 @@ def launching(out: Tensor) -> Iterator[None]:
     try:
         with torch.cuda.device_of(out):
             yield
+    except OutOfResources as error:
+        raise DeviceError(
+            f"the tiles do not fit in {out.device} ({error}); use 16 bits, or narrower heads"
+        ) from error
     finally:
         overlapping.reset(before)
 
@@ -72,9 +78,9 @@ def attention(
         out.view(tokens, heads, width).copy_(wide[..., :width])
         return
     _limit("attention", "qkv", qkv.numel(), _MOST_NUMBERS)
-    _limit("attention", "a column of qkv", tokens, _MOST_TOKENS)
-    _limit("attention", "offsets", len(offsets), _MOST_TOKENS)
-    tile_rows = Bucket(tokens).tile_rows
+    tile_rows = Bucket(1 if width * qkv.itemsize > _WIDE_HEAD else tokens).tile_rows
+    _limit("attention", "a column of qkv", tokens, _MOST_TILES * tile_rows)
+    _limit("attention", "offsets", len(offsets), _MOST_NUMBERS // 4)
     tiles = out.new_empty((3, len(offsets) + tokens // tile_rows), dtype=torch.int32)
     counts = tiles.new_empty(4)
     eager_kernels.list_tiles(tiles, counts, _dense(offsets), tokens, tile_rows)()
