@@ -1,6 +1,8 @@
 """The ops give what PyTorch's own give in fp64, and refuse what they cannot do."""
 
+import ctypes
 import math
+import mmap
 import subprocess
 import sys
 import weakref
@@ -34,6 +36,26 @@ def test_other_instruction_sets(kernels, monkeypatch):
     for case in CASES:
         for dtype in TOLERANCES:
             case.check(dtype)
+
+
+class Fenced(Draws):
+    """Each tensor ends where a page that cannot be read begins."""
+
+    def __call__(self, *shape, **options):
+        numbers = super().__call__(*shape, **options)
+        if not numbers.numel():
+            return numbers
+        size = numbers.nbytes + -numbers.nbytes % mmap.PAGESIZE
+        pages = torch.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), dtype=torch.uint8)
+        fence = ctypes.c_void_p(pages.data_ptr() + size)
+        assert ctypes.CDLL(None).mprotect(fence, mmap.PAGESIZE, 0) == 0
+        return pages[size - numbers.nbytes : size].view(numbers.dtype).view(shape).copy_(numbers)
+
+
+@each_type
+def test_the_cpu_reads_nothing_past_a_tensor(dtype):
+    for case in CASES:
+        assert torch.equal(case.run(ct, Fenced(dtype)), case.run(ct, Draws(dtype))), case.name
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
