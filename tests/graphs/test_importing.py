@@ -144,6 +144,7 @@ REFUSED = {
     "lone erf": (lambda g, x: g.Mul(g.Erf(x), x), "Erf at erf1: the operator is not supported"),
     "no stride": (lambda g, x: g.conv(x, 4, 4, strides=[0, 1]), "malformed"),
     "wrong weight": (lambda g, x: g.conv(x, 3, 4), "its weight takes 3 channels, not 4"),
+    "nan": (lambda g, x: g.Relu(g.Mul(x, np.nan)), "Mul at mul1: its weights hold NaN"),
     "vast padding": (lambda g, x: g.conv(x, 4, 4, pads=[2**40] * 4), "a sample must have 1 to"),
     "vast constant": (lambda g, x: g.Add(x, g.ConstantOfShape([2**20] * 2)), "would take over 256"),
     "random": (lambda g, x: g.Add(x, g.RandomNormal(shape=[1])), "RandomNormal at"),

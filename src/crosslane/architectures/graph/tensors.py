@@ -164,6 +164,8 @@ class Writer(ItemBuilder):
 
     def _add(self, op: Op) -> Value:
         require_size(op.out.pixels, op.out.width)
+        if any(isinstance(each, np.ndarray) and np.isnan(each).any() for each in vars(op).values()):
+            raise UnsupportedError("its weights hold NaN")  # which a later Relu could hide
         return super()._add(op)
 
 
