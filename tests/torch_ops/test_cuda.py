@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import crosslane.torch as ct
-from crosslane.backends.cuda import eager_kernels
+from crosslane.backends.cuda.kernels.eager import list_tiles
 from crosslane.errors import InputError
 from tests.torch_ops.table import THEIRS, TOLERANCES, Case, Draws, each_case
 from tests.torch_ops.test_library import network, network_inputs
@@ -35,7 +35,7 @@ def test_tiles_stay_inside_whatever_the_offsets(device):
     for largest in (120, 120, 120, 2**62):
         offsets = torch.randint(-largest // 4, largest, (9,), generator=random).to(device)
         tiles = torch.full((3, 9 + 100 // 16), -1, dtype=torch.int32, device=device)
-        eager_kernels.list_tiles(tiles, tiles.new_empty(4), offsets, 100, 16)()
+        list_tiles(tiles, tiles.new_empty(4), offsets, 100, 16)()
         begin, end, first = tiles
         assert ((begin >= 0) & (begin <= first) & (first <= end) & (end <= 100)).all()
 

@@ -130,8 +130,7 @@ def _call(op: ops.Op, *arguments: object) -> Tensor:
         for each in arguments:
             if isinstance(each, Tensor) and forward_ad.unpack_dual(each).tangent is not None:
                 raise InputError("crosslane.torch has no forward-mode gradients; use PyTorch's op")
-    result: Tensor = op(*arguments)
-    return result
+    return op(*arguments)
 
 
 def _list(sizes: Sizes) -> list[int]:

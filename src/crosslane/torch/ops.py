@@ -14,7 +14,7 @@ from crosslane.program import Activation, Window
 from crosslane.torch import gradients, results
 from crosslane.torch.results import ACTIVATIONS
 
-Op = torch.library.CustomOpDef
+Op = Callable[..., Tensor]
 
 
 @contextmanager
@@ -32,10 +32,8 @@ def kernels_for(out: Tensor) -> Iterator[ModuleType]:
         yield on_cuda
 
 
-def _op(
-    name: str, result: Callable[..., Tensor], backward: gradients.Rule | None = None
-) -> Callable[[Callable[..., Tensor]], Op]:
-    def define(function: Callable[..., Tensor]) -> Op:
+def _op(name: str, result: Op, backward: gradients.Rule | None = None) -> Callable[[Op], Op]:
+    def define(function: Op) -> Op:
         op = torch.library.custom_op(f"crosslane::{name}", function, mutates_args=())
         op.register_fake(result)
         rule = backward or gradients.refusal(name)
@@ -231,4 +229,4 @@ def _vector(tensor: Tensor | None, width: int) -> Tensor | None:
 
 
 def _memory_order(x: Tensor) -> list[int]:
-    return sorted(range(x.ndim), key=lambda dim: (x.shape[dim] == 1, -x.stride(dim)))
+    return sorted(range(x.ndim), key=lambda dim: (x.shape[dim] == 1, -x.stride()[dim]))

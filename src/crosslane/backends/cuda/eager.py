@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.nn import functional
 from triton.runtime.errors import OutOfResources
 
-from crosslane.backends.cuda import eager_kernels
 from crosslane.backends.cuda.kernels import conv as convs
 from crosslane.backends.cuda.kernels import linear as linears
 from crosslane.backends.cuda.kernels.attention import attention as attend
+from crosslane.backends.cuda.kernels.eager import list_tiles, partial_sums, sum_runs
 from crosslane.backends.cuda.kernels.launch import overlapping
 from crosslane.backends.cuda.kernels.norm import norm as normalize
 from crosslane.backends.cuda.kernels.scale import scale as rescale
@@ -83,7 +83,7 @@ def attention(
     _limit("attention", "offsets", len(offsets), _MOST_NUMBERS // 4)
     tiles = out.new_empty((3, len(offsets) + tokens // tile_rows), dtype=torch.int32)
     counts = tiles.new_empty(4)
-    eager_kernels.list_tiles(tiles, counts, _dense(offsets), tokens, tile_rows)()
+    list_tiles(tiles, counts, _dense(offsets), tokens, tile_rows)()
     attend(out, _dense(qkv), heads, scale, None, reach, tiles, counts, tile_rows)()
 
 
@@ -135,11 +135,11 @@ def total(out: Tensor, x: Tensor) -> None:
     """Programs sum fixed runs, and another pass sums those. With no atomics, the order holds."""
     if x.shape[2] == 1:  # each row becomes a column, so that a tile can take several short ones
         out, x = out.T, x.permute(2, 1, 0)
-    while (runs := eager_kernels.sum_runs(x)) > 1:
+    while (runs := sum_runs(x)) > 1:
         sums = x.new_empty((x.shape[0], runs, x.shape[2]), dtype=torch.float32)
-        eager_kernels.partial_sums(sums, x)()
+        partial_sums(sums, x)()
         x = sums
-    eager_kernels.partial_sums(out[:, None], x)()
+    partial_sums(out[:, None], x)()
 
 
 @overload
