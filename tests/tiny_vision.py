@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+REAL = ["google/vit-base-patch16-224", "facebook/dinov2-small", "microsoft/resnet-50"]
 LABELS = ("red", "green", "blue")
 
 _NORMAL = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}

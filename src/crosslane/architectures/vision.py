@@ -44,10 +44,8 @@ def build_vision(checkpoint: Checkpoint) -> tuple[Program, ImageSignature]:
     scale, shift = np.array([steps.scale, steps.shift], np.float32)
     pixels = builder.feed(steps.grid, channels, scale=scale, shift=shift)
     features, width = body.features(pixels, bool(labels))
-    if labels:  # the embedding passes through the head, so one Program serves both tasks
-        weight, bias = body.classifier(features, len(labels))
-        weight = np.vstack([np.eye(width, features.width, dtype=np.float32), weight])
-        builder.linear(features, weight, np.pad(bias, (width, 0)))
+    if labels:  # one Program serves both tasks
+        builder.join(features, builder.linear(features, *body.classifier(features, len(labels))))
 
     program, problem = builder.build(), config.get("problem_type", "")
     return program, ImageSignature(
