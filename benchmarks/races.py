@@ -28,6 +28,7 @@ class Race:
     model: str
     workload: Workload
     contestants: tuple[Contestant, ...]
+    bulk_unit: Unit = Unit.SECONDS_PER_TOKEN
 
     def key(self, contestant: Contestant) -> Key:
         return Key(self.work, self.model, contestant.name)
@@ -36,7 +37,13 @@ class Race:
 class Track:
     """One worker for each model and contestant, which serves all of its races."""
 
-    def __init__(self, launcher: Launcher, checkpoints: Mapping[str, Checkpoint]) -> None:
+    def __init__(
+        self,
+        launcher: Launcher,
+        checkpoints: Mapping[str, Checkpoint],
+        reference: Contestant = REFERENCE,
+    ) -> None:
+        self._reference = reference
         self._launcher = launcher
         self._checkpoints = checkpoints
         self._workers: dict[tuple[str, Contestant], Worker] = {}
@@ -52,7 +59,7 @@ class Track:
         """Get every worker ready, all at once."""
         works: dict[tuple[str, Contestant], list[Workload]] = defaultdict(list)
         for race in races:
-            works[race.model, REFERENCE] = [Workload(Kind.BULK, [], 0)]
+            works[race.model, self._reference] = [Workload(Kind.BULK, [], 0)]
             for contestant in race.contestants:
                 works[race.model, contestant].append(race.workload)
         for model, contestant in works:
@@ -69,12 +76,12 @@ class Track:
     def run(self, race: Race, seconds: float, rounds: int) -> dict[Key, Figure]:
         """Tune and check each contestant, then time them in interleaved rounds."""
         work = race.workload
-        unit = Unit.SECONDS if work.kind is Kind.QUERY else Unit.SECONDS_PER_TOKEN
+        unit = Unit.SECONDS if work.kind is Kind.QUERY else race.bulk_unit
         divisor = 1 if work.kind is Kind.QUERY else work.tokens
         figures = {contestant: Figure(unit=unit) for contestant in race.contestants}
         durations: dict[Contestant, list[float]] = defaultdict(list)
         try:
-            reference = self._workers[race.model, REFERENCE].call("embed", work.checked_texts)
+            reference = self._workers[race.model, self._reference].call("embed", work.checked_texts)
         except BenchmarkError as error:
             reference = error
 

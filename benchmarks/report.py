@@ -86,6 +86,8 @@ def show_cost(cost: float, unit: Unit) -> str:
             return f"{1 / cost:.1f} tok/s"
         case Unit.SECONDS_PER_TOKEN:
             return f"{1e-6 / cost:.2f} Mtok/s" if cost <= 1e-6 else f"{1e-3 / cost:.2f} ktok/s"
+        case Unit.SECONDS_PER_IMAGE:
+            return f"{1 / cost:,.1f} images/s"
         case Unit.BYTES:
             return f"{cost / 2**20:.0f} MiB"
         case Unit.SHARE:

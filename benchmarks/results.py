@@ -21,6 +21,7 @@ class Key(NamedTuple):
 class Unit(StrEnum):
     SECONDS = "s"
     SECONDS_PER_TOKEN = "s/token"
+    SECONDS_PER_IMAGE = "s/image"
     BYTES = "bytes"
     SHARE = "share"
     PER_SECOND = "1/s"

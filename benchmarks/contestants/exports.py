@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from collections import Counter
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -11,18 +12,19 @@ from benchmarks.contestants.batching import INPUTS, pad
 from benchmarks.models import Checkpoint, cached
 
 
-def export(checkpoint: Checkpoint, runtime: str) -> Path:
+def export(checkpoint: Checkpoint, runtime: str, module: str = __name__) -> Path:
     """The folder of the checkpoint's files for "onnxruntime" or "openvino"."""
-
-    def fill(folder: Path) -> None:
-        command = [sys.executable, "-m", __name__, runtime, checkpoint.folder, folder]
-        done = subprocess.run(command, stderr=subprocess.PIPE, text=True, check=False)
-        sys.stderr.write(done.stderr)
-        if done.returncode:
-            cause = done.stderr.strip().rpartition("\n")[2]
-            raise BenchmarkError(f"the export ended with status {done.returncode}: {cause}")
-
+    fill = partial(convert, module, runtime, checkpoint.folder)
     return cached(checkpoint.exports / f"{runtime}-{version(runtime)}", fill)
+
+
+def convert(module: str, *arguments: str | Path) -> None:
+    command = [sys.executable, "-m", module, *arguments]
+    done = subprocess.run(command, stderr=subprocess.PIPE, text=True, check=False)
+    sys.stderr.write(done.stderr)
+    if done.returncode:
+        cause = done.stderr.strip().rpartition("\n")[2]
+        raise BenchmarkError(f"the export ended with status {done.returncode}: {cause}")
 
 
 def _to_onnx(source: Path, folder: Path) -> None:
@@ -101,5 +103,5 @@ def require_ops(ops: list[str], wanted: dict[str, int]) -> None:
 _EXAMPLE = pad([[1, 2, 3, 4, 5], [1, 2, 3]])
 
 if __name__ == "__main__":
-    convert = {"onnxruntime": _to_onnx, "openvino": _to_openvino}[sys.argv[1]]
-    convert(Path(sys.argv[2]), Path(sys.argv[3]))
+    write = {"onnxruntime": _to_onnx, "openvino": _to_openvino}[sys.argv[1]]
+    write(Path(sys.argv[2]), Path(sys.argv[3]))

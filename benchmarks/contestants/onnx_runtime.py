@@ -18,10 +18,11 @@ from benchmarks.contestants.exports import export
 from benchmarks.models import Checkpoint
 from benchmarks.workloads import Kind
 
+onnxruntime.disable_telemetry_events()
+
 
 class OnnxRuntime:
     def __init__(self, checkpoint: Checkpoint, device: str, precision: str) -> None:
-        onnxruntime.disable_telemetry_events()
         self._path = export(checkpoint, "onnxruntime") / f"{precision}.onnx"
         self._tokenizer = checkpoint.tokenizer()
         self._sessions: dict[int, onnxruntime.InferenceSession] = {}

@@ -46,7 +46,7 @@ class OpenVino:
         ]
         if kind is Kind.BULK:
             queue = ov.AsyncInferQueue(self._compile("THROUGHPUT", CPUS, "dynamic"))
-            name, infer = f"throughput, {len(queue)} streams", partial(_infer_queued, queue)
+            name, infer = f"throughput, {len(queue)} streams", partial(infer_queued, queue)
             settings += [self._setting(f"{name}, batch {n}", infer, n, True) for n in (1, 4)]
         return settings
 
@@ -66,19 +66,26 @@ class OpenVino:
         model = self._core.read_model(self._path)
         if shapes == "static":
             model.reshape({name: [1, QUERY_LENGTH] for name in INPUTS})
-        options = {
-            "PERFORMANCE_HINT": hint,
-            "INFERENCE_PRECISION_HINT": self._precision,
-            "INFERENCE_NUM_THREADS": threads,
-            "ENABLE_HYPER_THREADING": threads == CPUS,
-        }
-        compiled = self._core.compile_model(model, "CPU", options)
-        if compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name() != self._precision:
-            raise BenchmarkError(f"OpenVINO has no {self._precision} on this CPU")
-        return compiled
+        return compile_for_cpu(self._core, model, hint, threads, self._precision)
 
 
-def _infer_queued(queue: ov.AsyncInferQueue, feeds: list[Feed]) -> list[Vectors]:
+def compile_for_cpu(
+    core: ov.Core, model: ov.Model, hint: str, threads: int, precision: str
+) -> ov.CompiledModel:
+    precision = precision.replace("fp", "f")
+    options = {
+        "PERFORMANCE_HINT": hint,
+        "INFERENCE_PRECISION_HINT": precision,
+        "INFERENCE_NUM_THREADS": threads,
+        "ENABLE_HYPER_THREADING": threads == CPUS,
+    }
+    compiled = core.compile_model(model, "CPU", options)
+    if compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name() != precision:
+        raise BenchmarkError(f"OpenVINO has no {precision} on this CPU")
+    return compiled
+
+
+def infer_queued(queue: ov.AsyncInferQueue, feeds: list[Feed]) -> list[Vectors]:
     results: dict[int, Vectors] = {}
 
     def keep(request: ov.InferRequest, index: int) -> None:

@@ -1,6 +1,7 @@
 """PyTorch three ways: eager on the CPU, compiled into a CUDA graph, and as the fp32 reference."""
 
 import ctypes
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -22,13 +23,17 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from <malloc.h>
 
 
+def keep_freed_memory() -> None:
+    # Have malloc keep what is freed, as the allocators advised for PyTorch do. Otherwise each
+    # large activation is mapped and faulted in afresh.
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
 class Eager:
     def __init__(self, checkpoint: Checkpoint, device: str, precision: str) -> None:
-        # Have malloc keep what is freed, as the allocators advised for PyTorch do. Otherwise each
-        # large activation is mapped and faulted in afresh.
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        keep_freed_memory()
         self._encoder = Encoder(checkpoint.folder, DTYPES[precision])
         self._tokenizer = checkpoint.tokenizer()
 
@@ -65,21 +70,25 @@ class Compiled:
     def settings(self, kind: Kind) -> list[Setting]:
         return [Setting("graph replay", self._capture)]
 
-    @torch.no_grad()
     def _capture(self, texts: list[str]) -> Call:
         rows = [encoding.ids for encoding in self._tokenizer.encode_batch_fast(texts)]
         ids = torch.tensor(rows, device=self._device)
-        # Compiling and the libraries' first calls cannot be captured, so they come first.
-        stream = torch.cuda.Stream()
-        torch.cuda.synchronize()
-        with torch.cuda.stream(stream):
-            for _ in range(3):
-                self._forward(ids)
-        torch.cuda.synchronize()
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=stream):
-            vectors = self._forward(ids)
-        return partial(_replay, graph, ids, vectors)
+        return capture(self._forward, ids)
+
+
+@torch.no_grad()
+def capture(forward: Callable[[torch.Tensor], torch.Tensor], ids: torch.Tensor) -> Call:
+    # Compiling and the libraries' first calls cannot be captured, so they come first.
+    stream = torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        for _ in range(3):
+            forward(ids)
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        vectors = forward(ids)
+    return partial(_replay, graph, ids, vectors)
 
 
 def _replay(graph: torch.cuda.CUDAGraph, ids: torch.Tensor, vectors: torch.Tensor) -> torch.Tensor:
