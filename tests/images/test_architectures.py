@@ -1,5 +1,6 @@
 """ViT, DINOv2 and ResNet against Transformers."""
 
+import os
 import shutil
 from functools import cache
 
@@ -8,7 +9,10 @@ import pytest
 import torch
 
 import crosslane
+from crosslane.architectures import build_vision
 from crosslane.architectures.resampling import bicubic
+from crosslane.checkpoints import open_checkpoint
+from crosslane.engine.images.interface import ImageInterface
 from crosslane.errors import CheckpointError, InputError
 from tests.tiny_checkpoints import assert_close, cosines, edit_json
 from tests.tiny_vision import FAMILIES, LABELS, REAL, expected, photographs, picture, table
@@ -53,6 +57,21 @@ def test_each_device(seeing, target, family):
             assert cosines(found, vectors[:count]).min() > target.least_cosine
         found = table(model.classify(IMAGES, priority="offline"))
         np.testing.assert_allclose(found, probabilities, atol=target.score_tolerance)
+
+
+@pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="a GPU runs these for real")
+@pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("family", ["vit", "dinov2_with_registers", "resnet"])
+def test_the_gpus_kernels_in_the_interpreter(seeing, monkeypatch, family):
+    from tests.backends.pretend_gpu import pretend  # imports Triton
+
+    program, signature = build_vision(open_checkpoint(seeing(family), None))
+    interface = ImageInterface(family, "fp16", signature)
+    lane = pretend(monkeypatch, "fp16").compile(program, 2 * program.max_length)
+    rows, (vectors, probabilities) = lane.run(interface.pack(IMAGES[:2])), oracle(seeing(family))
+    assert cosines(rows[:, :64], vectors[:2]).min() > 0.9999
+    found = interface.probabilities(interface.logits(rows))
+    np.testing.assert_allclose(found, probabilities[:2], atol=0.02)
 
 
 @pytest.mark.hub
