@@ -144,7 +144,11 @@ Plot = Annotated[
 ]
 Sizes = Annotated[
     str | None,
-    Option(metavar="N,N,...", help="The batch sizes, in tokens.", show_default="8 to 32768"),
+    Option(
+        metavar="N,N,...",
+        help="The batch sizes, in tokens, images or samples.",
+        show_default="8 to 32768 tokens",
+    ),
 ]
 
 LongTextOption = Annotated[
