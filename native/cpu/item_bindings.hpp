@@ -33,15 +33,19 @@ inline void bind_items(nanobind::module_& m, nanobind::class_<BoundForward>& for
       "add_conv",
       [](BoundForward& f, Height rows, Slot out, Slot x, Maybe residual, const PackedWeight& weight,
          Floats bias, Activation activation, Window window, int span, int bundle_columns,
-         const std::vector<int>& starts, int run, int channels) {
+         const std::vector<int>& starts, int run, int channels, std::optional<Floats> x_zeros,
+         std::optional<Floats> out_zeros) {
         const LinearStep linear{out,          x,
                                 weight,       0,
                                 f.keep(bias), activation,
                                 out,          residual.value_or(out),
                                 false,        residual.has_value()};
-        f.add(rows, ConvStep{linear, window, span, bundle_columns, f.keep(starts), run, channels});
+        f.add(rows,
+              ConvStep{linear, window, span, bundle_columns, f.keep(starts), run, channels,
+                       x_zeros ? reinterpret_cast<const std::byte*>(f.keep(*x_zeros)) : nullptr,
+                       out_zeros ? f.keep(*out_zeros) : nullptr});
       },
-      a, a, a, maybe, a, a, a, a, a, a, a, a, a);
+      a, a, a, maybe, a, a, a, a, a, a, a, a, a, maybe, maybe);
   forward.def(
       "add_depthwise",
       [](BoundForward& f, Height rows, Slots out, Slot x, Maybe residual, Floats weight,

@@ -35,6 +35,9 @@ struct ConvStep : LinearStep {
   int bundle_columns;  // of the result, which read the same channels
   const int* starts;   // each bundle's first channel
   int run, channels;   // as for a Feed, if x is plain
+  // What stands for zero in each channel, or null. Only for bf16: see backends/cpu/centring.py.
+  const std::byte* x_zeros = nullptr;  // a plain row of x's type, and a line more
+  const float* out_zeros = nullptr;
 };
 
 struct WindowPoolStep {

@@ -16,7 +16,7 @@ from crosslane.program import Activation, Batch, ItemBuilder, Pooling, Rows, Win
 from crosslane.program.cuts import cut, cut_points
 from tests.backends import item_table
 from tests.backends.item_table import CASES, POINT, SAME, Case, conv, conv_case
-from tests.backends.op_table import linear, norm
+from tests.backends.op_table import linear, norm, normal
 from tests.backends.test_cpu_offline import flickering, open_lanes, until
 
 PRECISIONS = ["fp32", "bf16", "int8"]
@@ -44,8 +44,16 @@ def many_readers_case(b, rng):
     b.join(*readers, norm(b, rng, y), x, b.softmax(y))
 
 
+def shifted_case(b, rng):
+    """Padding, residuals and groups, on values that bf16 stores less a constant."""
+    x = b.conv(item_table.photo(b, rng, (5, 6)), normal(rng, 72, 3, 3, 1), None, SAME, groups=3)
+    x = conv(b, rng, conv(b, rng, x, 20, SAME, Activation.SILU), 64, SAME, Activation.RELU)
+    conv(b, rng, conv(b, rng, x, 64, SAME, groups=2, residual=x), 9, SAME)
+
+
 FUNNEL = Case("funnel", funnel_case, np.uint8)
 OWN_CASES = [
+    Case("shifted", shifted_case, np.uint8),
     Case("many-readers", many_readers_case),
     Case("padding-sigmoid", partial(padding_case, Activation.SIGMOID)),
     Case("padding-mish-slope", partial(padding_case, Activation.MISH_SLOPE)),
@@ -157,6 +165,18 @@ def test_a_nan_reaches_its_own_item_and_no_other(kernels, precision, name):
     batch.items[1, [0, -1]] = np.nan
     result = CpuBackend(precision, 1, kernels).compile(program).run(batch)
     assert np.isnan(result).any(axis=1).tolist() == [False, True, False]
+
+
+@pytest.mark.parametrize("channels", [20, 32])
+def test_bf16_keeps_a_small_signal_beside_a_large_constant(kernels, channels):
+    def write(b, rng):
+        x, flat = item_table.photo(b, rng, (8, 9)), np.full(channels, 300, np.float32)
+        x = b.conv(x, normal(rng, channels, 3, 3, 3, scale=0.2), flat, SAME, Activation.RELU)
+        x = b.window_pool(x, SAME, Pooling.MAX)
+        weight = normal(rng, 24, 1, 1, channels)
+        b.conv(x, weight, -weight.reshape(24, -1) @ flat, POINT)
+
+    item_table.check(Case("constant", write, np.uint8), CpuBackend("bf16", 1, kernels), [2])
 
 
 def test_a_batch_has_room_for_one_huge_item_on_each_thread():

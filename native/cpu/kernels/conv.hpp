@@ -41,6 +41,7 @@ void finish_conv(const ConvStep& step, const Task& task, const float* sums, int 
                  int column) {
   const Matrix out(step.out, task.group), residual(step.residual, task.group);
   const Strip bias = load_strip(step.bias + column);
+  const Strip zero = step.out_zeros ? load_strip(step.out_zeros + column) : Strip{};
   auto with = [&](Activation activation, bool has_residual, Type residual_type, Type out_type)
                   __attribute__((always_inline)) {
                     for (int band = 0; band < rows; band += kBand) {
@@ -48,7 +49,8 @@ void finish_conv(const ConvStep& step, const Task& task, const float* sums, int 
                       for (int left = least(kBand, rows - band); left > 0; --left, sums += kStrip) {
                         Strip y = load_strip(sums) + bias;
                         if (has_residual) y = y + added.read(residual_type, column);
-                        to.write(out_type, column, activate<type>(activation, y));
+                        y = activate<type>(activation, y);
+                        to.write(out_type, column, type == Type::f32 ? y : y + zero);
                         to.data += out.row_step, added.data += residual.row_step;
                       }
                     }

@@ -45,6 +45,8 @@ inline void gather_lines(const ConvStep& step, const Matrix x, const Band band) 
   const Window window = step.window;
   const int size = int(step.x.type), tap_lines = step.span * size / kLine;
   const byte* data = x.data + size_t(band.channel) * size / kLine * kTile;
+  const uintptr_t zeros = uintptr_t(step.x_zeros ? step.x_zeros + band.channel * size : kZeroLine);
+  const size_t zeros_step = step.x_zeros ? kLine : 0;
 
   int top[kBand], left[kBand], corner[kBand];
   Place place(window, band.first);
@@ -59,17 +61,18 @@ inline void gather_lines(const ConvStep& step, const Matrix x, const Band band) 
     for (int j = 0; j < window.across.size; ++j) {
       const int down = i * window.down.dilation, across = j * window.across.dilation;
       // With masks and no branches, this compiles to vectors.
-      uintptr_t from[kBand], masks[kBand];
+      uintptr_t from[kBand], steps[kBand];
       _Pragma("GCC unroll 1") for (int r = 0; r < kBand; ++r) {
         const unsigned pixel = corner[r] + down * window.across.from + across;
         const uintptr_t at = uintptr_t(data) + pixel / kBand * x.band_step + pixel % kBand * kLine;
-        masks[r] = -uintptr_t(is_inside(window.down, top[r] + down) &
+        const uintptr_t inside = -uintptr_t(is_inside(window.down, top[r] + down) &
                               is_inside(window.across, left[r] + across));
-        from[r] = (at & masks[r]) | (uintptr_t(kZeroLine) & ~masks[r]);
+        from[r] = (at & inside) | (zeros & ~inside);
+        steps[r] = (kTile & inside) | (zeros_step & ~inside);
       }
       for (int line = 0; line < tap_lines; ++line) {
         _Pragma("GCC unroll 4") for (int r = 0; r < kBand; ++r, to += kLine) {
-          copy_line(to, reinterpret_cast<const byte*>(from[r] + (size_t(line) * kTile & masks[r])));
+          copy_line(to, reinterpret_cast<const byte*>(from[r] + line * steps[r]));
         }
       }
     }
@@ -95,18 +98,17 @@ inline void gather_bytes(const ConvStep& step, const Matrix x, const Band band, 
     byte *const start = staging + r * staged_step, *to = start;
     for (int i = 0; i < window.down.size; ++i, to += row_bytes) {
       const int y = under(window.down, place.y, i);
-      if (!is_inside(window.down, y)) {
-        zero_over(to, row_bytes);
-        continue;
-      }
+      const bool meets = is_inside(window.down, y);
       const byte* line = item + y * window.across.from * pixel_step;
-      if (at_once) {
+      if (meets && at_once) {
         copy_over(to, line + left * pixel_step, row_bytes);
         continue;
       }
       for (int j = 0, at = left; j < window.across.size; ++j, at += window.across.dilation) {
-        if (is_inside(window.across, at)) {
+        if (meets && is_inside(window.across, at)) {
           copy_over(to + j * tap_bytes, line + at * pixel_step, tap_bytes);
+        } else if (step.x_zeros) {
+          copy_over(to + j * tap_bytes, step.x_zeros + band.channel * size, tap_bytes);
         } else {
           zero_over(to + j * tap_bytes, tap_bytes);
         }

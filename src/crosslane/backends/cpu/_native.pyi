@@ -200,6 +200,8 @@ class Forward:
         starts: list[int],
         run: int,
         channels: int,
+        x_zeros: Floats | None,
+        out_zeros: Floats | None,
         /,
     ) -> None: ...
     def add_depthwise(

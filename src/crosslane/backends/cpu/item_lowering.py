@@ -3,8 +3,9 @@
 import numpy as np
 
 from crosslane.backends.cpu import _native
-from crosslane.backends.cpu._native import Slot
+from crosslane.backends.cpu._native import LINE, Slot
 from crosslane.backends.cpu.buffers import Buffer, Step
+from crosslane.backends.cpu.centring import Zeros, to_bf16
 from crosslane.backends.cpu.convs import bundles_of, is_depthwise, matrix_of
 from crosslane.backends.cpu.packing import pack, pad, pad_bias, runs_of
 from crosslane.program import (
@@ -21,7 +22,12 @@ from crosslane.program import (
 
 
 def add_item_step(
-    forward: _native.Forward, step: Step, out: list[Slot], inputs: list[Slot], form: Form
+    forward: _native.Forward,
+    step: Step,
+    out: list[Slot],
+    inputs: list[Slot],
+    form: Form,
+    zeros: Zeros,
 ) -> None:
     rows = step.outputs[0].height
     match op := step.op:
@@ -31,7 +37,7 @@ def add_item_step(
             scale, shift = pad(np.tile(op.scale, run)), pad(np.tile(op.shift, run))
             forward.add_feed(rows, out, *source, op.out.pixels, op.out.width, run, scale, shift)
         case Conv():
-            _add_conv(forward, op, step.inputs[0], rows, out, inputs)
+            _add_conv(forward, op, step.inputs[0], rows, out, inputs, zeros)
         case WindowPool():
             mode = _native.Pooling[op.mode.name]
             forward.add_window_pool(rows, out, inputs[0], _window(op), mode, op.counts_padding)
@@ -61,6 +67,7 @@ def _add_conv(
     rows: _native.Height,
     out: list[Slot],
     inputs: list[Slot],
+    zeros: Zeros,
 ) -> None:
     reads = inputs[0], None if op.residual is None else inputs[1]
     rest = pad_bias(op.bias, op.activation), _native.Activation[op.activation.name], _window(op)
@@ -71,7 +78,11 @@ def _add_conv(
     bundles = bundles_of(op, x.type, may_pad=x.tiled)
     weight = pack(forward, runs_of(matrix_of(op, bundles))[0], x.type)
     channels = bundles.span, bundles.columns, bundles.starts, x.run, op.x.width
-    forward.add_conv(rows, out[0], *reads, weight, *rest, *channels)
+    x_zeros = (
+        np.pad(to_bf16(pad(zeros[op.x])), (0, LINE)).view(np.float32) if op.x in zeros else None
+    )
+    out_zeros = pad(zeros[op.out]) if op.out in zeros else None
+    forward.add_conv(rows, out[0], *reads, weight, *rest, *channels, x_zeros, out_zeros)
 
 
 def _window(op: Conv | WindowPool) -> _native.Window:

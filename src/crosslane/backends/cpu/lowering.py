@@ -8,6 +8,7 @@ import numpy as np
 from crosslane.backends.cpu import _native
 from crosslane.backends.cpu._native import LINE, NO_LIMIT, WIDTH_MULTIPLE, PackedWeight, Slot, Type
 from crosslane.backends.cpu.buffers import Buffer, Types, choose_buffers
+from crosslane.backends.cpu.centring import centred
 from crosslane.backends.cpu.grouping import plan_items
 from crosslane.backends.cpu.item_lowering import add_item_step
 from crosslane.backends.cpu.packing import Run, pack, packed_bytes, pad, pad_bias, round_up, runs_of
@@ -49,6 +50,7 @@ def weight_bytes(program: Program, types: Types) -> int:
 
 def lower(program: Program, types: Types, forward: _native.Forward) -> None:
     """Fill `forward` with the steps of `program`."""
+    program, zeros = centred(program) if types.conv is Type.BF16 else (program, {})
     result = Buffer(program.output)
     steps = choose_buffers(program, types, result)
     uses = [[*step.inputs, *step.outputs] for step in steps] + [[result]]
@@ -67,7 +69,7 @@ def lower(program: Program, types: Types, forward: _native.Forward) -> None:
     for step in steps:
         out, inputs = [slots[b] for b in step.outputs], [slots[b] for b in step.inputs]
         if program.form and isinstance(step.op, ItemOp):
-            add_item_step(forward, step, out, inputs, program.form)
+            add_item_step(forward, step, out, inputs, program.form, zeros)
         else:
             _add(forward, step.op, step.outputs[0].height, out, inputs, packed, program.paged)
     if program.form:
