@@ -36,6 +36,13 @@ inline size_t conv_scratch(const ConvStep& step) {
   return size_t(most_blocks(step)) * kBlockRows * lines * kLine + staging_bytes(lines);
 }
 
+// A shallow multiply is over too soon for the hardware to have fetched the next panels' lines.
+CROSSLANE_INLINE void fetch_ahead(const Row row, Type type, int column) {
+  const size_t at = (column + 2 * kStrip) * size_t(type);
+  __builtin_prefetch(row.at(at), 0, 2);
+  if (kStrip * int(type) > kLine) __builtin_prefetch(row.at(at + kLine), 0, 2);
+}
+
 template <Type type>
 void finish_conv(const ConvStep& step, const Task& task, const float* sums, int first, int rows,
                  int column) {
@@ -47,6 +54,8 @@ void finish_conv(const ConvStep& step, const Task& task, const float* sums, int 
                     for (int band = 0; band < rows; band += kBand) {
                       Row to = out[first + band], added = residual[first + band];
                       for (int left = least(kBand, rows - band); left > 0; --left, sums += kStrip) {
+                        fetch_ahead(to, out_type, column);
+                        if (has_residual) fetch_ahead(added, residual_type, column);
                         Strip y = load_strip(sums) + bias;
                         if (has_residual) y = y + added.read(residual_type, column);
                         y = activate<type>(activation, y);
@@ -71,7 +80,7 @@ void finish_conv(const ConvStep& step, const Task& task, const float* sums, int 
 // Some rows by some panels of one bundle.
 template <Type type>
 void conv_piece(const ConvStep& step, const Task& task, Span rows, Span panels, int channel,
-                const byte* weights_end) {
+                int fetch_end) {
   const Matrix x(step.x, task.group);
   const int lines = lines_of(step), count = rows.end - rows.begin;
   Matrix taps(task.scratch, lines, true);
@@ -86,20 +95,10 @@ void conv_piece(const ConvStep& step, const Task& task, Span rows, Span panels, 
     taps = x, taps.data = x[rows.begin].at(channel * int(type));
   }
 
-  const int prefetch_lines = ceil_div(kPanelLine / kLine, passes<type>(count));
-  alignas(kLine) float sums[kBlockRows * kStrip];
-  for (int panel = panels.begin; panel < panels.end; ++panel) {
-    const byte* next = panel_at(step, panel + 1);
-    Prefetcher prefetcher{next, next < weights_end ? panel_at(step, panel + 2) : next,
-                          prefetch_lines};
-    for (int row = 0; row < count; row += kBlockRows) {
-      const int height = least(kBlockRows, count - row);
-      multiply<type>(
-          {taps[row].data, taps.band_step, panel_at(step, panel), height, lines, sums, kStrip},
-          prefetcher, task.stop);
-      finish_conv<type>(step, task, sums, rows.begin + row, height, panel * kStrip);
-    }
-  }
+  sweep<type>(step, task, taps, count, panels, fetch_end,
+              [&](const float* sums, int row, int height, int panel) {
+                finish_conv<type>(step, task, sums, rows.begin + row, height, panel * kStrip);
+              });
 }
 
 inline void conv(const ConvStep& step, const Task& task) {
@@ -115,11 +114,11 @@ inline void conv(const ConvStep& step, const Task& task) {
                     least((blocks.begin + end) * kBlockRows, task.rows)};
     // What is worth fetching ahead. A thread on its own goes on into the next step's.
     const bool goes_on = task.parts == 1 && piece + 1 == pieces;
-    const byte* weights_end = panel_at(step, cached && piece ? 0 : panels.end + goes_on);
+    const int fetch_end = cached && piece ? 0 : panels.end + goes_on;
     for (int panel = panels.begin, stop; panel < panels.end; panel = stop) {
       const int bundle = panel / bundle_panels;
       stop = least((bundle + 1) * bundle_panels, panels.end);
-      run(step, task, rows, {panel, stop}, step.starts[bundle], weights_end);
+      run(step, task, rows, {panel, stop}, step.starts[bundle], fetch_end);
     }
   }
 }

@@ -11,6 +11,8 @@
 namespace crosslane::CROSSLANE_ISA {
 
 constexpr int kResidentBlocks = 256 / kBlockRows;
+// Two panels and the next two must leave room in L2 for the rows.
+constexpr size_t kMostPairedBytes = 200 << 10;
 
 template <Type type, bool combines>
 CROSSLANE_INLINE void finish_rows(const LinearStep& step, const Task& task, const Matrix x,
@@ -81,26 +83,45 @@ inline const byte* panel_at(const LinearStep& step, size_t panel) {
   return step.weight.panels + panel * step.weight.panel_bytes;
 }
 
+// The first `rows` rows of x by some panels, fetching ahead as far as `fetch_end`. Each block
+// goes to `finish(sums, first row, rows, panel)`.
+template <Type type>
+CROSSLANE_INLINE void sweep(const LinearStep& step, const Task& task, const Matrix x, int rows,
+                            Span panels, int fetch_end, auto finish) {
+  const size_t bytes = step.weight.panel_bytes;
+  const int lines = bytes / kPanelLine;
+  const bool pairs = kTakesPairs<type> && rows > kBand && bytes <= kMostPairedBytes;
+  alignas(kLine) float sums[1 + kTakesPairs<type>][kBlockRows * kStrip];
+
+  for (int panel = panels.begin, count; panel < panels.end; panel += count) {
+    count = pairs ? least(2, panels.end - panel) : 1;
+    Prefetcher prefetcher{panel_at(step, panel + count),
+                          panel_at(step, least(panel + 2 * count, fetch_end)),
+                          ceil_div(count * kPanelLine / kLine, passes<type>(rows, count))};
+    for (int row = 0; row < rows; row += kBlockRows) {
+      const int height = least(kBlockRows, rows - row);
+      const Product product{x[row].data, x.band_step, panel_at(step, panel), height, lines, sums[0],
+                            kStrip,      bytes};
+      if (count == 1) {
+        multiply<type>(product, prefetcher, task.stop);
+      } else if constexpr (kTakesPairs<type>) {
+        multiply<type, 2>(product, prefetcher, task.stop);
+      }
+      for (int i = 0; i < count; ++i) finish(sums[i], row, height, panel + i);
+    }
+  }
+}
+
 template <Type type>
 void linear_block(const LinearStep& step, const Task& task, Span rows, Span panels) {
   const Matrix x(step.x, task.group), out(step.out, task.group);
-  const int lines = step.weight.panel_bytes / kPanelLine;
-  const int prefetch_lines = ceil_div(kPanelLine / kLine, passes<type>(rows.end - rows.begin));
-  alignas(kLine) float sums[kBlockRows * kStrip];
-
-  for (int panel = panels.begin; panel < panels.end; ++panel) {
-    // After the last panel come another thread's or, for a thread on its own, the next Linear's.
-    const bool more = panel + 1 < panels.end || task.parts == 1;
-    const byte* weights = panel_at(step, panel);
-    Prefetcher prefetcher{panel_at(step, panel + 1), panel_at(step, panel + 1 + more),
-                          prefetch_lines};
-    for (int row = rows.begin; row < rows.end; row += kBlockRows) {
-      const int height = least(kBlockRows, rows.end - row);
-      multiply<type>({x[row].data, x.band_step, weights, height, lines, sums, kStrip}, prefetcher,
-                     task.stop);
-      finish<type>(step, task, x, out, sums, row, height, panel);
-    }
-  }
+  Matrix piece = x;
+  piece.data = x[rows.begin].data;
+  // After the last panel come another thread's or, for a thread on its own, the next Linear's.
+  sweep<type>(step, task, piece, rows.end - rows.begin, panels, panels.end + (task.parts == 1),
+              [&](const float* sums, int row, int height, int panel) {
+                finish<type>(step, task, x, out, sums, rows.begin + row, height, panel);
+              });
 }
 
 // Threads form a grid over rows and panels. For a query that is one row of threads, and each gets

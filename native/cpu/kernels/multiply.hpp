@@ -1,7 +1,8 @@
 // The inner multiply, shared by Linear and Attention: up to 32 rows of a tiled matrix by one panel.
 //
 // On AMX the block is 2 x 2 tiles. That uses all eight, and makes four loads feed four multiplies.
-// With vectors it is a few rows by two vectors, as many rows as the registers hold.
+// With vectors it is a few rows by two vectors, as many rows as the registers hold. AVX-512 has
+// room for four vectors, so in f32 it can take two panels at once, with 10 loads for 24 multiplies.
 #pragma once
 
 #include "matrix.hpp"
@@ -31,8 +32,9 @@ struct Product {
   size_t band_step;
   const byte* panel;
   int rows, lines;
-  float* sums;       // integers for i8; tiles write whole bands of rows
-  size_t sums_step;  // floats between rows
+  float* sums;            // integers for i8; tiles write whole bands of rows
+  size_t sums_step;       // floats between rows
+  size_t panel_step = 0;  // to a second panel, whose sums come after a block of the first's
 };
 
 template <Type type>
@@ -46,43 +48,53 @@ constexpr int kRowsPerPass = kOnTiles<type>                                     
                              : type == Type::i8 && kLanes == 8 && !kSaturatingPairs ? 6
                                                                                     : 4;
 
+template <Type type>
+constexpr bool kTakesPairs = type == Type::f32 && kLanes == 16 && !tiles::kModelled;
+constexpr int kRowsPerPairPass = 6;
+
 // How many times multiplying `rows` rows reads a panel.
 template <Type type>
-constexpr int passes(int rows) {
+constexpr int passes(int rows, int panels = 1) {
   if (kOnTiles<type>) return ceil_div(rows, kBlockRows);
-  constexpr int each = kRowsPerPass<type>;
+  const int each = panels == 1 ? kRowsPerPass<type> : kRowsPerPairPass;
   return rows / kBand * ceil_div(kBand, each) + ceil_div(rows % kBand, each);
 }
 
-template <Type type, int rows>
+template <Type type, int rows, int panels>
 void multiply_vectors(const Product& p, int first, int count, Prefetcher& shared) {
   if constexpr (rows > 1) {
-    if (count < rows) return multiply_vectors<type, rows - 1>(p, first, count, shared);
+    if (count < rows) return multiply_vectors<type, rows - 1, panels>(p, first, count, shared);
   }
+  constexpr int vectors = 2 * panels;
   const byte* x = p.x + first / kBand * p.band_step + first % kBand * kLine;
   const byte* panel = p.panel;
   float* out = p.sums + first * p.sums_step;
-  const size_t step = p.sums_step;
+  const size_t step = p.sums_step, panel_step = p.panel_step;
   Prefetcher prefetcher = shared;
 
-  Words low[rows], high[rows];
-  CROSSLANE_UNROLL for (int r = 0; r < rows; ++r) low[r] = high[r] = Words{};
+  Words sums[vectors][rows];
+  CROSSLANE_UNROLL for (int r = 0; r < rows; ++r) {
+    CROSSLANE_UNROLL for (int v = 0; v < vectors; ++v) sums[v][r] = Words{};
+  }
   for (int line = p.lines; line > 0; --line, x += kTile) {
     prefetcher.step();
     _Pragma("GCC unroll 2") for (int word = 0; word < kLine; word += 4, panel += kPanelWord) {
-      Words w_low = load<Words>(panel), w_high = load<Words>(panel + sizeof(Words));
+      Words w[vectors];
+      CROSSLANE_UNROLL for (int v = 0; v < vectors; ++v) {
+        w[v] = load<Words>(panel + v / 2 * panel_step + v % 2 * sizeof(Words));
+      }
       CROSSLANE_UNROLL for (int r = 0; r < rows; ++r) {
         const byte* at = x + r * kLine + word;
         Words same =
             type == Type::f32 ? Words(splat(load<float>(at))) : Words{} + load<uint32_t>(at);
-        low[r] = dot<type>(low[r], same, w_low);
-        high[r] = dot<type>(high[r], same, w_high);
+        CROSSLANE_UNROLL for (int v = 0; v < vectors; ++v) sums[v][r] = dot<type>(sums[v][r], same, w[v]);
       }
     }
   }
   CROSSLANE_UNROLL for (int r = 0; r < rows; ++r) {
-    store(out + r * step, low[r]);
-    store(out + r * step + kLanes, high[r]);
+    CROSSLANE_UNROLL for (int v = 0; v < vectors; ++v) {
+      store(out + (v / 2 * kBlockRows + r) * step + v % 2 * kLanes, sums[v][r]);
+    }
   }
   shared = prefetcher;
 }
@@ -125,7 +137,7 @@ void multiply_tiles(const Product p, Prefetcher& shared) {
 }
 #endif
 
-template <Type type>
+template <Type type, int panels = 1>
 CROSSLANE_INLINE void multiply(const Product& p, Prefetcher& prefetcher, const Stop* stop) {
   if constexpr (kOnTiles<type>) {
 #if defined(CROSSLANE_TILES)
@@ -136,10 +148,11 @@ CROSSLANE_INLINE void multiply(const Product& p, Prefetcher& prefetcher, const S
   } else {
     for (int band = 0; band < p.rows; band += kBand) {
       int rows = least(kBand, p.rows - band);
-      for (int left = passes<type>(rows), first = band; left > 0; --left) {
+      for (int left = passes<type>(rows, panels), first = band; left > 0; --left) {
         int count = (band + rows - first) / left;  // even passes: 5 + 5 + 6, not 6 + 6 + 4
         give_way(stop);
-        multiply_vectors<type, kRowsPerPass<type>>(p, first, count, prefetcher);
+        constexpr int most = panels == 1 ? kRowsPerPass<type> : kRowsPerPairPass;
+ multiply_vectors<type, most, panels>(p, first, count, prefetcher);
         first += count;
       }
     }
