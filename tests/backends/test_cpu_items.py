@@ -51,6 +51,17 @@ def shifted_case(b, rng):
     conv(b, rng, conv(b, rng, x, 64, SAME, groups=2, residual=x), 9, SAME)
 
 
+def deep_case(b, rng):
+    x = b.feed((5, 4), 160)
+    x = conv(b, rng, x, 160, SAME, Activation.RELU, residual=x)
+    conv(b, rng, x, 40, Window((3, 3), (2, 1), (3, 1, 1, 0), (2, 1)))
+
+
+def head_case(b, rng):
+    features = b.flatten(conv(b, rng, b.feed((2, 2), 9), 25, POINT), for_head=True)
+    b.join(features, linear(b, rng, features, 11))
+
+
 FUNNEL = Case("funnel", funnel_case, np.uint8)
 OWN_CASES = [
     Case("shifted", shifted_case, np.uint8),
@@ -60,7 +71,8 @@ OWN_CASES = [
     Case("depthwise-7x7", partial(conv_case, (8, 7), 33, 33, Window((7, 7), padding=(3,) * 4), 33)),
     Case("grouped-in-lines", partial(conv_case, (4, 5), 96, 96, SAME, 24)),
     Case("grouped-1x1", partial(conv_case, (4, 5), 128, 128, POINT, 2)),
-    Case("streamed", partial(conv_case, (3, 3), 256, 96, SAME, 1)),
+    Case("deep", deep_case),
+    Case("joined-head", head_case),
 ]
 
 

@@ -1,15 +1,17 @@
 """A Conv as a matrix multiply: which channels each column reads, and its weights in that order."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from crosslane.backends.cpu._native import LINE, WIDTH_MULTIPLE, Type
 from crosslane.backends.cpu.packing import round_up
-from crosslane.program import Conv, Floats, Op
+from crosslane.program import Activation, Conv, Floats, Op, Program
 
 # Whole lines are gathered much faster than loose bytes, which is worth some zeros in the weights.
 _MOST_PADDING = 1.25
+# Any deeper, and two fp32 panels, the next two and the gathered rows do not fit in L2.
+_DEEPEST = 1280
 
 
 def is_depthwise(op: Conv) -> bool:
@@ -18,6 +20,26 @@ def is_depthwise(op: Conv) -> bool:
 
 def is_multiplied(op: Op) -> bool:
     return isinstance(op, Conv) and not is_depthwise(op)
+
+
+def in_shallow_parts(program: Program) -> Program:
+    """For fp32. A deep Conv becomes one for each row of its window, which adds to the one before."""
+    ops: list[Op] = []
+    for op in program.ops:
+        if not (isinstance(op, Conv) and op.weight[0].size > _DEEPEST and min(op.window.size) > 1):
+            ops.append(op)
+            continue
+        (height, width), (top, left, bottom, right) = op.window.size, op.window.padding
+        so_far, apart = op.residual, op.window.dilation[0]
+        for row in range(height):
+            padding = top - row * apart, left, bottom - (height - 1 - row) * apart, right
+            window = replace(op.window, size=(1, width), padding=padding)
+            part = replace(op, weight=op.weight[:, row : row + 1], window=window, residual=so_far)
+            if row < height - 1:
+                so_far, bias = op.out.alike(), np.zeros_like(op.bias)
+                part = replace(part, out=so_far, bias=bias, activation=Activation.NONE)
+            ops.append(part)
+    return replace(program, ops=tuple(ops))
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from crosslane.backends.cpu import _native
 from crosslane.backends.cpu._native import LINE, NO_LIMIT, WIDTH_MULTIPLE, PackedWeight, Slot, Type
 from crosslane.backends.cpu.buffers import Buffer, Types, choose_buffers
 from crosslane.backends.cpu.centring import centred
+from crosslane.backends.cpu.convs import in_shallow_parts
 from crosslane.backends.cpu.grouping import plan_items
 from crosslane.backends.cpu.item_lowering import add_item_step
 from crosslane.backends.cpu.packing import Run, pack, packed_bytes, pad, pad_bias, round_up, runs_of
@@ -50,7 +51,9 @@ def weight_bytes(program: Program, types: Types) -> int:
 
 def lower(program: Program, types: Types, forward: _native.Forward) -> None:
     """Fill `forward` with the steps of `program`."""
-    program, zeros = centred(program) if types.conv is Type.BF16 else (program, {})
+    program, zeros = (
+        centred(program) if types.conv is Type.BF16 else (in_shallow_parts(program), {})
+    )
     result = Buffer(program.output)
     steps = choose_buffers(program, types, result)
     uses = [[*step.inputs, *step.outputs] for step in steps] + [[result]]
