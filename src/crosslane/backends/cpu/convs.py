@@ -23,7 +23,7 @@ def is_multiplied(op: Op) -> bool:
 
 
 def in_shallow_parts(program: Program) -> Program:
-    """For fp32. A deep Conv becomes one for each row of its window, which adds to the one before."""
+    """For fp32. A deep Conv becomes one for each row of its window, each adding to the last."""
     ops: list[Op] = []
     for op in program.ops:
         if not (isinstance(op, Conv) and op.weight[0].size > _DEEPEST and min(op.window.size) > 1):
