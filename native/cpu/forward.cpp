@@ -26,6 +26,14 @@ size_t count_before(Height rows, const Batch& batch, int sequence) {
   return rows.of == Rows::tokens ? batch.offsets[sequence] : size_t(sequence) * rows.each;
 }
 
+std::vector<Sequences> cut_evenly(size_t sequences, size_t count) {
+  std::vector<Sequences> groups;
+  for (size_t i = 0; i < count; ++i) {
+    groups.push_back({int(sequences * i / count), int(sequences * (i + 1) / count)});
+  }
+  return groups;
+}
+
 void call(const Kernels& k, const EmbedStep& step, const Task& task) { k.embed(step, task); }
 void call(const Kernels& k, const InputStep& step, const Task& task) { k.input(step, task); }
 void call(const Kernels& k, const NormStep& step, const Task& task) { k.norm(step, task); }
@@ -71,6 +79,12 @@ const LinearStep* as_multiply(const Step& step) {
 int Forward::group_tokens() const { return std::max(items_.group_tokens, kGroupTokens); }
 
 std::vector<Sequences> Forward::cut_into_groups(const Batch& batch, int threads) const {
+  if (item_bytes()) {
+    const size_t items = batch.sequences,
+                 most = group_tokens() / std::min(max_length_, group_tokens());
+    const size_t worthwhile = std::min(items, ceil_div(items * max_length_, kSmallestGroup));
+    return cut_evenly(items, std::min(round_up(ceil_div(items, most), threads), worthwhile));
+  }
   const int32_t* offsets = batch.offsets;
   std::vector<Sequences> groups;
   for (int begin = 0, end; begin < batch.sequences; begin = end) {

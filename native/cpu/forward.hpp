@@ -103,6 +103,7 @@ class Forward {
   size_t result_width() const { return result_width_; }
 
   // Groups shrink towards the end, and the largest go first, so that the threads finish together.
+  // Items all cost the same, so their groups are even, and as many for each thread.
   std::vector<Sequences> cut_into_groups(const Batch& batch, int threads) const;
 
   // Each arena holds any one group. They lie end to end, so that a team can use them all as one.

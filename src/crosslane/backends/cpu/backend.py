@@ -11,6 +11,7 @@ from crosslane.backends.cpu import _native, topology
 from crosslane.backends.cpu._native import Type
 from crosslane.backends.cpu.buffers import Types
 from crosslane.backends.cpu.discovery import find_cpu
+from crosslane.backends.cpu.grouping import group_items
 from crosslane.backends.cpu.lowering import lower, result_width, weight_bytes
 from crosslane.errors import CrosslaneError, DeviceError
 from crosslane.preemption.gates import gate_of
@@ -181,8 +182,10 @@ def _offline_tokens(program: Program) -> int:
 
 
 def _whole_items(program: Program, tokens: int) -> int:
-    """So that each thread gets as many as the next, and at least one."""
-    return max(tokens // program.max_length, 1) * program.max_length if program.form else tokens
+    """So that each thread gets as many as the next, and at least a group."""
+    if program.form is None:
+        return tokens
+    return max(tokens // program.max_length, group_items(program)) * program.max_length
 
 
 def _pool(threads: int, near: tuple[int, ...]) -> _native.ThreadPool:

@@ -69,11 +69,11 @@ def _add_conv(
     inputs: list[Slot],
     zeros: Zeros,
 ) -> None:
-    reads = inputs[0], None if op.residual is None else inputs[1]
-    rest = pad_bias(op.bias, op.activation), _native.Activation[op.activation.name], _window(op)
+    residual = None if op.residual is None else inputs[1]
+    bias, activation = pad_bias(op.bias, op.activation), _native.Activation[op.activation.name]
     if is_depthwise(op):
         by_tap = np.ascontiguousarray(pad(op.weight.reshape(op.out.width, -1).T))
-        forward.add_depthwise(rows, out, *reads, by_tap, *rest)
+        forward.add_depthwise(rows, out, inputs[0], residual, by_tap, bias, activation, _window(op))
         return
     bundles = bundles_of(op, x.type, may_pad=x.tiled)
     weight = pack(forward, runs_of(matrix_of(op, bundles))[0], x.type)
@@ -82,7 +82,9 @@ def _add_conv(
         np.pad(to_bf16(pad(zeros[op.x])), (0, LINE)).view(np.float32) if op.x in zeros else None
     )
     out_zeros = pad(zeros[op.out]) if op.out in zeros else None
-    forward.add_conv(rows, out[0], *reads, weight, *rest, *channels, x_zeros, out_zeros)
+    linear = out[0], inputs[0], residual, weight, bias, activation
+    arguments = rows, *linear, _window(op), *channels, x_zeros, out_zeros
+    forward.add_conv(*arguments)
 
 
 def _window(op: Conv | WindowPool) -> _native.Window:
