@@ -16,6 +16,9 @@ from benchmarks.ray_rate import Series as RaySeries
 from benchmarks.report import Report
 from benchmarks.results import Figure, Key, Target
 from benchmarks.serving.series import Series as ServingSeries
+from benchmarks.vision.series import Series as VisionSeries
+
+_SERIES = Series, PreemptionSeries, ServingSeries, RaySeries, GenerationSeries, VisionSeries
 
 
 class Benchmark:
@@ -57,7 +60,7 @@ class Benchmark:
                 self._scaling()
             elif suite in suites.STARTUP_SUITES:
                 self._startup(suite)
-        for kind in (Series, PreemptionSeries, ServingSeries, RaySeries, GenerationSeries):
+        for kind in _SERIES:
             series = kind(self._options, self._launcher, self._report, self._has_gpu)
             series.run(chosen, self._checkpoints)
         figures = self._report.figures.values()

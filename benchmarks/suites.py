@@ -38,11 +38,13 @@ GENERATION_SUITES = (
     "generation-priority",
     "generation-mixed",
 )
+VISION_SUITES = ("vision-cpu", "vision-gpu")
 SUITES = (
     *(*CPU_SUITES, *GPU_SUITES, "scaling", *STARTUP_SUITES),
     *(*PIPELINE_SUITES, *PREFILTER_SUITES, *PREEMPTION_SUITES, *SERVING_SUITES),
     "ray",
     *GENERATION_SUITES,
+    *VISION_SUITES,
 )
 # The soak takes ten minutes and more, so it runs only when it or its group is named.
 DEFAULT_SUITES = tuple(suite for suite in SUITES if suite != "serving-soak")
@@ -56,6 +58,7 @@ GROUPS = {
     "preemption": PREEMPTION_SUITES,
     "serving": SERVING_SUITES,
     "generation": GENERATION_SUITES,
+    "vision": VISION_SUITES,
 }
 DECODERS = ("smollm2-q8_0", "smollm2-q4_0", "smollm2-q4_k_m", "1b-bf16", "1b-q8_0", "1b-q4_0")
 MECHANISMS = (
