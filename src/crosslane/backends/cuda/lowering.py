@@ -1,6 +1,7 @@
 """From a Program to kernel launches over one arena. Nothing here needs a real GPU."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 import torch
@@ -12,6 +13,7 @@ from crosslane.backends.cuda.kernels.matrix import Matrix
 from crosslane.backends.cuda.kernels.transfer import transfer
 from crosslane.backends.cuda.layout import Layout
 from crosslane.backends.cuda.memory import Block
+from crosslane.backends.cuda.own.contest import Contest
 from crosslane.backends.cuda.staging import Bucket
 from crosslane.backends.cuda.steps import Choose, Pass, step_of
 from crosslane.program import PAGE_TOKENS, Attention, Conv, Linear, Op, Program, Rows, Value
@@ -67,7 +69,7 @@ class Lowered:
     def __init__(
         self, program: Program, layout: Layout, block: Block, like: Self | None = None
     ) -> None:
-        """It shares the weights and the cache of `like`."""
+        """It shares the weights, the cache and the user's kernels of `like`."""
         self._layout, self.largest = layout, layout.largest
         arena = block.take(layout.arena_bytes, torch.uint8)
         self._buffers = {
@@ -89,6 +91,7 @@ class Lowered:
         self._caches: dict[Value, Tensor] = (
             like._caches if like else _caches(program, layout, block)
         )
+        self._contest: Contest = like._contest if like else Contest()
         self._steps = {
             op.out: step_of(
                 op, layout, weights, self._matrices.get(op.out, []), self._caches.get(op.out)
@@ -110,6 +113,7 @@ class Lowered:
         paged = self._layout.paged
         fields = bucket.fields(source if paged else self._staged)
         payload = source[bucket.size : span.words(bucket)[0]]
+        choose = partial(self._contest.choose, choose)
         p = Pass(self._layout, self._buffers, self._scratch, bucket, fields, payload, choose)
         launches = [slicing.checkpoint] if slicing else []
         if not paged:

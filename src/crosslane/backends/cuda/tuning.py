@@ -16,8 +16,8 @@ from crosslane.errors import DeviceError
 
 _REPEATS = 8
 _FEW_ROWS = 1024
-_MAX_WORKSPACE = 2**25  # bytes. A lane's graphs share one, which is outside of its block.
-_TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
+MAX_WORKSPACE = 2**25  # bytes. A lane's graphs share one, which is outside of its block.
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 
 log = logging.getLogger("crosslane")
 
@@ -43,7 +43,7 @@ def is_right(launch: Launch, o: Tunable) -> bool:
     o.out.fill_(torch.nan)
     launch()
     got, want = o.sample()
-    close = (got - want).norm() <= _TOLERANCE[o.x.dtype] * want.norm()
+    close = (got - want).norm() <= TOLERANCE[o.x.dtype] * want.norm()
     return bool(close and o.out.sum(dtype=torch.float32).isfinite())
 
 
@@ -79,7 +79,7 @@ def _fastest(offered: list[Candidate], operands: Tunable) -> Candidate:
         try:
             usable = is_right(launch, trial)
             if usable and getattr(candidate, "borrows", False):
-                usable = workspace_of(launch) <= _MAX_WORKSPACE
+                usable = workspace_of(launch) <= MAX_WORKSPACE
         except OutOfResources:  # its tiles do not fit in this GPU's shared memory
             continue
         except torch.OutOfMemoryError:
