@@ -1,0 +1,1 @@
+"""AMD GPUs, through KFD, the compute driver in Linux."""
