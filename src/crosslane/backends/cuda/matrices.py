@@ -9,7 +9,7 @@ import torch
 
 from crosslane.backends.cuda.kernels.matrix import Matrix
 from crosslane.backends.cuda.memory import Block, aligned
-from crosslane.backends.cuda.repacking import PLANES, repack
+from crosslane.backends.repacking import PLANES, repack
 from crosslane.program import Format, Slab, Stored, Value
 
 _PIECE = 2**22  # weights
