@@ -14,7 +14,7 @@ _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 _NOT_FOUND, _NOT_RUNNABLE = 127, 126  # as in a shell
 
 
-def run(command: list[str]) -> NoReturn:
+def run(command: list[str], reserve: float | None = None) -> NoReturn:
     program = command[0]
     if not program:
         _refuse("''", FileNotFoundError())
