@@ -39,7 +39,7 @@ CROSSLANE_INLINE Turn cos_sin(Floats angle) {
   return {sine(.25f - size), Floats(Words(positive) ^ (Words(part) & 0x80000000))};
 }
 
-// For x up to 127.
+// For x up to 128, which gives infinity.
 template <Type type>
 CROSSLANE_INLINE Floats exp2(Floats x) {
 #if defined(__AVX512F__)
@@ -59,9 +59,10 @@ CROSSLANE_INLINE Floats exp2(Floats x) {
 #endif
 }
 
+// It must reach zero, since SiLU multiplies it by an x of any size.
 template <Type type>
 CROSSLANE_INLINE Floats sigmoid(Floats x) {
-  return 1 / (1 + exp2<type>(min(splat(126), x * -kLog2E)));
+  return 1 / (1 + exp2<type>(min(splat(128), x * -kLog2E)));
 }
 
 // GELU(x) = max(x, 0) - |x| Phi(-|x|), and log2 Phi(-|x|) is smooth enough for a short polynomial.
