@@ -2,7 +2,6 @@
 #include "eager_arrays.hpp"
 
 #include "kernels/multiply.hpp"
-#include "kernels/pool.hpp"
 
 namespace crosslane::CROSSLANE_ISA {
 namespace {
@@ -91,22 +90,23 @@ void pack(const Array& shared, const PackedWeight& weight) {
   });
 }
 
-// A row is pooled as a sequence of short ones, which leaves a few vectors to add up.
+// The sums are kept in registers, several at once so that no add waits for the one before.
 void sum_rows(const Array& x, const Array& sums) {
-  constexpr int kFolded = 64, kFoldedLines = kFolded * sizeof(float) / kLine;
-  alignas(kLine) float widened[kLongestRun], folded[kFolded]{};
-  const int width = x.width, whole = width / kFolded * kFolded;
+  constexpr int kFolded = 64, kAhead = 2048;  // numbers; and bytes, since hardware stops at a page
+  const int width = x.width;
   with_loads(x.number, [&](int size, auto widen) __attribute__((always_inline)) {
     for (size_t row = 0; row < x.rows; ++row) {
-      byte* from = x.data + row * x.row_bytes;
-      if (size == 2) {
-        for (int i = 0; i < whole; i += kLanes) store(widened + i, widen(from + i * size));
+      const byte* from = x.data + row * x.row_bytes;
+      Floats folded[kFolded / kLanes]{}, total{};
+      int i = 0;
+      for (; i + kFolded <= width; i += kFolded) {
+        CROSSLANE_UNROLL for (int v = 0; v < kFolded / kLanes; ++v) {
+          const byte* at = from + (i + v * kLanes) * size;
+          if (v * kLanes * size % kLine == 0) __builtin_prefetch(at + kAhead);
+          folded[v] += widen(at);
+        }
       }
-      const Matrix rows(size == 2 ? reinterpret_cast<byte*>(widened) : from, kFoldedLines, false);
-      pool_one(Pooling::sum, rows, kFolded, 0, {0, whole / kFolded}, folded);
-      Floats total{};
-      for (int i = 0; i < kFolded; i += kLanes) total += load(folded + i);
-      int i = whole;
+      CROSSLANE_UNROLL for (Floats part : folded) total += part;
       for (; i + kLanes <= width; i += kLanes) total += widen(from + i * size);
       if (i < width) total += widen(Tail(from + i * size, (width - i) * size).bytes);
       store(sums.data + row * sums.row_bytes, sum_of(total));
