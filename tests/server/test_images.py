@@ -104,10 +104,27 @@ def test_the_input_chooses_the_model(server):
     def chosen(**body):
         return server.post("/v1/embeddings", **body).json()["model"]
 
-    assert chosen(input=BARE[0]) == chosen(input={"image": BARE[0]}) == "vectors"
+    assert chosen(input={"image": BARE[0]}) == "vectors"
     assert chosen(input="a cat", model="text-embedding-3-small") == "words"
     assert chosen(input=[{"text": BARE[0]}]) == chosen(input=f"{URLS[0]} is a cat.") == "words"
     assert server.post("/tokenize", inputs="cat").status_code == 200
+
+
+@pytest.mark.parametrize("text", [DOT, f"data:image/png;base64,{DOT}"], ids=["bare", "data URL"])
+def test_a_plain_string_stays_text(server, tiny, text):
+    with crosslane.load(tiny("bert", "embedder"), "reference") as words:
+        wanted = unit(words.embed([text, "cat"]))
+    for model in ("words", "text-embedding-3-small", None):
+        data = server.post("/v1/embeddings", model=model, input=[text, "cat"]).json()["data"]
+        assert_close([each["embedding"] for each in data], wanted)
+    for path in ("/", "/embed"):
+        assert_close(server.post(path, inputs=[text, "cat"]).json(), wanted)
+    assert_close(server.post("/v1/embed", texts=[text, "cat"]).json()["embeddings"], wanted)
+
+
+def test_a_file_is_not_taken_for_text(server):
+    reply = server.http.post("/models/words/invocations", content=FILES[0])
+    assert (reply.status_code, "input 0 is an image" in reply.text) == (424, True)
 
 
 def test_cohere(server, expected):
@@ -127,9 +144,10 @@ def test_cohere(server, expected):
 
 
 def test_tei(server, models, expected):
-    assert_close(server.post("/embed", inputs=BARE).json(), expected)
-    assert_close(server.post("/", inputs=BARE).json(), expected)
-    cosines = server.post("/similarity", inputs={"source_sentence": BARE[0], "sentences": BARE})
+    assert_close(server.post("/models/vectors/embed", inputs=BARE).json(), expected)
+    assert_close(server.post("/", model="vectors", inputs=BARE).json(), expected)
+    given = {"source_sentence": BARE[0], "sentences": BARE}
+    cosines = server.post("/similarity", model="vectors", inputs=given)
     assert_close(cosines.json(), expected @ expected[0])
     wanted = [[each[label] for label in LABELS] for each in models["labels"].classify(FILES[:2])]
     for inputs in (BARE[:2], [[each] for each in URLS[:2]]):
@@ -161,6 +179,15 @@ def test_a_bad_image_is_named(server, client, bad, cause):
     assert reply.json()["error"].startswith(f"image 1 {cause}")
 
 
+def test_a_corrupt_tiff_writes_nothing_to_the_log(server):
+    file = encoded(picture(0), "TIFF", compression="tiff_lzw")
+    reply = server.post(
+        "/embed", model="vectors", inputs=b64(file[:20] + b"\xff" * 99 + file[119:])
+    )
+    assert "image 0 is corrupt" in reply.text
+    assert all(line.startswith("{") for line in server.log_text().splitlines())
+
+
 def test_nothing_is_fetched_or_opened(server, client, tmp_path):
     (path := tmp_path / "cat.png").write_bytes(FILES[0])
     for given, cause in [
@@ -176,11 +203,11 @@ def test_nothing_is_fetched_or_opened(server, client, tmp_path):
 @pytest.mark.parametrize(
     ("path", "body", "status", "message"),
     [
-        ("/embed", {"model": "words", "inputs": ["cat", URLS[0]]}, 424, "input 1 is an image"),
+        ("/v1/embeddings", {"input": ["cat", {"image": DOT}]}, 400, "input 1 is an image"),
         ("/v2/embed", {"model": "words", "images": URLS}, 400, "words takes texts"),
         ("/v1/embeddings", {"model": "vectors", "input": [{"text": "a"}]}, 400, "takes images"),
         ("/v1/embeddings", {"model": "vectors", "input": [7]}, 400, "input 0 is a text"),
-        ("/embed", {"inputs": DOT, "prompt_name": "query"}, 422, "have no prompt"),
+        ("/models/vectors/embed", {"inputs": DOT, "prompt_name": "query"}, 422, "have no prompt"),
         ("/embed_all", {"model": "vectors", "inputs": DOT}, 424, "is for tokens"),
         ("/tokenize", {"model": "vectors", "inputs": "cat"}, 424, "is for tokens"),
         ("/predict", {"model": "vectors", "inputs": DOT}, 424, "cannot classify"),
@@ -195,7 +222,8 @@ def test_the_wrong_kind(server, path, body, status, message):
 
 
 def test_a_small_body_of_too_many_pixels(server):
-    reply = server.post("/embed", inputs=[b64(encoded(Image.new("1", (8192, 8192))))] * 9)
+    blank = b64(encoded(Image.new("1", (8192, 8192))))
+    reply = server.post("/embed", model="vectors", inputs=[blank] * 9)
     assert reply.status_code == 413
     assert "603,979,776 pixels" in reply.text
 
@@ -226,7 +254,7 @@ def test_not_even_a_dot_is_decoded_where_queries_wait(catalog):
     ],
 )
 def test_priority_goes_by_the_count_of_images(server, catalog, body, priority):
-    assert server.post("/embed", **body).headers["x-priority"] == priority
+    assert server.post("/models/vectors/embed", **body).headers["x-priority"] == priority
     content = json.dumps(body).encode()
     guess = looks_offline(catalog, ENDPOINTS["/embed"], False, [content], len(content))
     assert guess == (priority == "offline")
@@ -260,7 +288,7 @@ def batch_lines(inputs):
 
 
 def test_a_batch(client, expected):
-    lines = batch_lines([BARE[0], b64(FILES[0][:200]), [{"image": URLS[1]}, BARE[2]]])
+    lines = batch_lines([{"image": BARE[0]}, b64(FILES[0][:200]), [{"image": URLS[1]}, BARE[2]]])
     upload = client.files.create(file=("in.jsonl", io.BytesIO(lines)), purpose="batch")
     batch = client.batches.create(
         input_file_id=upload.id, endpoint="/v1/embeddings", completion_window="1m"
@@ -272,6 +300,21 @@ def test_a_batch(client, expected):
     data = [each for result in results for each in result["response"]["body"]["data"]]
     assert_close([each["embedding"] for each in data], expected)
     assert "line 2: image 0 is corrupt" in client.files.content(batch.error_file_id).text
+
+
+def test_only_a_marked_image_chooses_a_batchs_model(catalog, tiny, tmp_path):
+    [vectors] = catalog.models
+    with crosslane.load(tiny("bert", "embedder"), "reference") as model:
+        words = model._interface
+    both, path = Catalog(catalog.models | {words.name: words}, Limits(), True), tmp_path / "in"
+    for inputs, chosen in [
+        ([DOT], words.name),
+        ([{"text": DOT}], words.name),
+        ([["cat", {"image": DOT}]], words.name),
+        ([[1, "malformed"], [{"image": DOT}]], vectors),
+    ]:
+        path.write_bytes(batch_lines(inputs))
+        assert survey(both, path, "/v1/embeddings", 0).model == chosen
 
 
 def test_a_batch_of_small_files_is_cut_by_its_images(catalog, tmp_path):

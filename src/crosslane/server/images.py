@@ -1,22 +1,16 @@
 """The images of a request: noticing them, and from their base64 to the bytes of their files."""
 
+import ctypes
 import re
 import warnings
 from collections.abc import Sequence
-from io import BytesIO
+from contextlib import suppress
 from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from crosslane.engine.images import sources
 from crosslane.errors import ImageError, TextError
-from crosslane.jobs.signatures import (
-    DATA_URL,
-    from_base64,
-    is_a_base64_image,
-    starts_a_base64_image,
-    starts_an_image,
-)
+from crosslane.jobs.signatures import DATA_URL, from_base64, starts_a_base64_image, starts_an_image
 from crosslane.server.faults import Fault, Refusal
 
 MAX_PIXELS = 2**29  # in the images of one request, as they come
@@ -38,9 +32,8 @@ class Content(Struct, kw_only=True):
 Item = str | list[int] | Content
 
 
-def is_image(item: object) -> bool:
-    if isinstance(item, str):
-        return is_a_base64_image(item)
+def is_marked(item: object) -> bool:
+    """As an image. A plain string never is, since a user's text may look like anything."""
     return isinstance(item, Content) and item.image is not None
 
 
@@ -57,14 +50,18 @@ def count_images(chunks: Sequence[bytes], strings: int = 64) -> int:
     return count
 
 
+def not_for_texts(model: str, index: int) -> Refusal:
+    return Refusal(
+        Fault.WRONG_MODEL,
+        f"input {index} is an image, and {model} takes texts; use a model of images",
+    )
+
+
 def as_text(model: str, index: int, item: Item) -> str | list[int]:
-    if is_image(item):
-        raise Refusal(
-            Fault.WRONG_MODEL,
-            f"input {index} is an image, and {model} takes texts; use a model of images",
-        )
     if not isinstance(item, Content):
         return item
+    if is_marked(item):
+        raise not_for_texts(model, index)
     if item.text is None:
         raise TextError(index, 'is an object with no "text"; add that, or send a string')
     return item.text
@@ -74,24 +71,15 @@ def as_files(model: str, items: Sequence[Item]) -> list[bytes]:
     return [_file(model, index, item) for index, item in enumerate(items)]
 
 
-def count_pixels(file: bytes) -> int:
-    """From its header. One that will be refused by name has none."""
-    from PIL import Image
-
-    try:
-        width, height = Image.open(BytesIO(file), formats=sources.FORMATS).size
-    except Exception:  # Pillow's readers raise many kinds
-        return 0
-    return width * height if width * height <= sources.MAX_PIXELS else 0
-
-
 def warm() -> None:
-    from PIL import Image
+    from PIL import Image, _imaging
 
     from crosslane.engine.images import decoding  # noqa: F401
 
     Image.init()
     warnings.filterwarnings("ignore", module="PIL")  # or a client's file could write to the log
+    with suppress(AttributeError, OSError):  # libtiff prints its errors itself, if Pillow has it
+        ctypes.CDLL(_imaging.__file__).TIFFSetErrorHandler(None)
 
 
 def _file(model: str, index: int, item: Item) -> bytes:

@@ -88,6 +88,7 @@ class Intake:
     """Call `open`, then one of the methods that pack, and then `job`."""
 
     _model: Encoder
+    is_file = False  # the body was an image's own bytes
 
     def __init__(self, catalog: Catalog, envelope: Envelope) -> None:
         self.catalog, self.envelope = catalog, envelope
@@ -104,14 +105,19 @@ class Intake:
         return of_texts(self._model)
 
     def open(
-        self, request: Routed, task: Task, scores: bool = False, items: Sequence[object] = ()
+        self,
+        request: Routed,
+        task: Task,
+        scores: bool = False,
+        items: Sequence[object] = (),
+        prefers_images: bool = False,
     ) -> Encoder:
         """`items` are the inputs, on a route where they may be images."""
-        name, are_images = (
-            self.envelope.model or request.model,
-            any(map(images.is_image, items[:1])),
-        )
-        self._model = model = self.catalog.choose(name, task, are_images)
+        prefers_images = prefers_images or self.is_file or any(map(images.is_marked, items[:1]))
+        name = self.envelope.model or request.model
+        self._model = model = self.catalog.choose(name, task, prefers_images)
+        if self.is_file and not self.has_images:
+            raise images.not_for_texts(model.name, 0)
         if self.has_images:
             size = size_of_images(self.envelope.size, len(items))
             self.envelope = self.envelope._replace(size=size)
@@ -167,7 +173,7 @@ class Intake:
         if not self.envelope.may_decode:
             raise NeedsDecoding(self._offline)
         files = images.as_files(model.name, items)
-        if (pixels := sum(map(images.count_pixels, files))) > images.MAX_PIXELS:
+        if (pixels := sum(map(model.pixel_count, files))) > images.MAX_PIXELS:
             raise too_large(pixels, images.MAX_PIXELS, "pixels")
         return model.pack(files)
 
@@ -197,8 +203,6 @@ class Intake:
         for index, pair in enumerate(pairs):
             if not any(pair):
                 raise _empty(index)
-            for text in pair:
-                images.as_text(self.model.name, index, text)
         packer, (prompt, _) = self.model.packer, self.model.prompt(None)
         rows = packer.read_rows(
             [[prompt + pair[0], *pair[1:]] for pair in pairs], options.keeps_end

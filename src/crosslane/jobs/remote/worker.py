@@ -14,7 +14,6 @@ from crosslane.errors import InputError, TextError
 from crosslane.jobs.remote.client import Client, ServerError, message_of
 from crosslane.jobs.remote.particulars import Particulars
 from crosslane.jobs.results import Results
-from crosslane.jobs.signatures import is_a_base64_image
 from crosslane.jobs.tasks import Embed
 from crosslane.jobs.workers import About
 from crosslane.program import Floats
@@ -100,8 +99,7 @@ class Remote:
             texts = [self._prefix + text for text in texts]
         # The server refuses an empty text, but takes its tokens. Those would slow the others.
         rows = [row for row, text in enumerate(texts) if text]
-        inputs = [{"text": text} if is_a_base64_image(text) else text for text in texts if text]
-        self._fill(vectors, rows, inputs, used)
+        self._fill(vectors, rows, [texts[row] for row in rows], used)
         if empty := [row for row, text in enumerate(texts) if not text]:
             self._fill(vectors, empty[:1], [self._info.crosslane.empty_text_ids], used)
             vectors[empty] = vectors[empty[0]]

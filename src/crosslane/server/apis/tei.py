@@ -10,7 +10,7 @@ from msgspec import Raw, Struct, field
 
 from crosslane.engine.scores import best, sigmoid, softmax
 from crosslane.errors import InputError
-from crosslane.jobs.signatures import HEAD_BYTES, starts_an_image
+from crosslane.jobs.signatures import HEAD_BYTES, is_a_base64_image, starts_an_image
 from crosslane.program import Floats, Ints
 from crosslane.server.apis.endpoint import Body, Endpoint, Positive, dump, parse
 from crosslane.server.images import count_images
@@ -126,7 +126,9 @@ def _predict(intake: Intake, body: Body) -> Job:
     lists = [item for item in inputs if isinstance(item, list)]
     pairs = [texts] if texts else lists
     items = texts or [text for pair in lists for text in pair]
-    model = intake.open(request, "classify", items=items)
+    # `huggingface_hub` names no model, and sends an image that has options as a plain string.
+    look = bool(intake.catalog.of_images) and any(map(is_a_base64_image, items[:1]))
+    model = intake.open(request, "classify", items=items, prefers_images=look)
     if intake.has_images:
         if (texts and lists) or any(len(each) != 1 for each in lists):
             raise InputError("inputs must be an image, a list of images, or a list of lists of one")
@@ -175,6 +177,7 @@ def _render_cosines(rows: Floats) -> bytes:
 def _by_shape(intake: Intake, body: Body) -> Job:
     if starts_an_image(bytes(body[:HEAD_BYTES])):  # as `huggingface_hub` sends one with no options
         body = b'{"inputs":"%s","parameters":{}}' % b2a_base64(body, newline=False)
+        intake.is_file = True
     request = parse(body, _AnyRequest)
     prepare: Callable[[Intake, Body], Job]
     if request.query is not None:
@@ -185,7 +188,8 @@ def _by_shape(intake: Intake, body: Body) -> Job:
         catalog = intake.catalog
         model = catalog.find(intake.envelope.model or request.model)
         able = [each for each in catalog.encoders.values() if model in (None, each)]
-        images = bool(count_images([bytes(memoryview(request.inputs)[:_GLANCE])], 1))
+        glance = bytes(memoryview(request.inputs)[:_GLANCE])
+        images = request.parameters is not None and count_images([glance], 1) > 0
         able = [each for each in able if (each.name in catalog.of_images) == images] or able
         kinds = {bool(each.labels) for each in able}
         # If either could be meant: `huggingface_hub` sends parameters only to classify.

@@ -12,11 +12,13 @@ from typing import NamedTuple
 import msgspec
 
 from crosslane.engine.interface import Task
+from crosslane.errors import InputError
 from crosslane.server.apis.endpoint import parse
+from crosslane.server.apis.openai import EmbeddingsRequest
 from crosslane.server.catalog import Catalog
 from crosslane.server.faults import Refusal
-from crosslane.server.images import count_images
-from crosslane.server.intake import Routed
+from crosslane.server.images import is_marked
+from crosslane.server.intake import Routed, as_items
 
 TASKS: dict[str, Task] = {"/v1/embeddings": "embed", "/v1/rerank": "rerank", "/v2/rerank": "rerank"}
 MAX_LINES = 500_000  # and as many blank ones
@@ -139,9 +141,12 @@ def identify(line: bytes) -> str | None:
 
 
 def _model_of(catalog: Catalog, line: bytes, endpoint: str) -> str | None:
-    with suppress(Refusal):
-        named = parse(memoryview(parse(line, Line).body), Routed).model
+    with suppress(Refusal, InputError):
+        body = memoryview(parse(line, Line).body)
+        named = parse(body, Routed).model
         if endpoint not in TASKS:
             return catalog.choose_generator(named).name
-        return catalog.choose(named, TASKS[endpoint], count_images([line]) > 0).name
+        may_be_images = catalog.of_images and TASKS[endpoint] == "embed"
+        items = as_items(parse(body, EmbeddingsRequest).input) if may_be_images else ()
+        return catalog.choose(named, TASKS[endpoint], any(map(is_marked, items[:1]))).name
     return None
