@@ -52,6 +52,13 @@ def test_a_folder(cli, vit, model, suffix):
     assert [row["file"] for row in rows] == [*names[:-1], r"\xff.png"]
 
 
+def test_a_cameras_names_may_start_with_an_underscore(cli, vit, tiny):
+    write(["_DSC0001.JPG", "._DSC0001.JPG", "_thumbnails/a.png", "_SUCCESS"])
+    assert [row["file"] for row in cli("embed", vit, "in", *CPU).rows] == ["_DSC0001.JPG"]
+    Path("in/a.txt").write_text("a cat")
+    assert [row["file"] for row in cli("embed", tiny(), "in", *CPU).rows] == ["a.txt"]
+
+
 def test_classifying(cli, vit, model, monkeypatch):
     [expected] = model.classify(write(["a.png"]))
     best = sorted(expected, key=expected.get, reverse=True)

@@ -43,7 +43,13 @@ def open_files(origin: Origin, files: dict[str, Path], open_file: OpenFile) -> I
         )
 
 
-def list_files(folder: Path, ours: Collection[Path] = ()) -> list[Path]:
+def is_hidden(path: Path) -> bool:
+    return path.name.startswith((".", "_"))
+
+
+def list_files(
+    folder: Path, ours: Collection[Path] = (), hides: Callable[[Path], bool] = is_hidden
+) -> list[Path]:
     """By name, in code point order, with a subfolder's files at the place of its name."""
     streams, written = [], []
     for descriptor in (1, 2):  # they may be sent into the folder
@@ -53,7 +59,7 @@ def list_files(folder: Path, ours: Collection[Path] = ()) -> list[Path]:
         with suppress(OSError):
             written.append((path, path.stat()))
     try:
-        files = list(_walk(folder, streams))
+        files = list(_walk(folder, streams, hides))
         for path, status in written:
             if any(os.path.samestat(status, file.stat()) for file in files):
                 raise OutputError(
@@ -67,7 +73,9 @@ def list_files(folder: Path, ours: Collection[Path] = ()) -> list[Path]:
         ) from error
 
 
-def _walk(path: Path, skipped: list[os.stat_result]) -> Iterator[Path]:
+def _walk(
+    path: Path, skipped: list[os.stat_result], hides: Callable[[Path], bool]
+) -> Iterator[Path]:
     status = path.stat()
     if any(os.path.samestat(status, other) for other in skipped):
         return
@@ -75,8 +83,8 @@ def _walk(path: Path, skipped: list[os.stat_result]) -> Iterator[Path]:
         yield path
     elif stat.S_ISDIR(status.st_mode):
         for child in sorted(path.iterdir(), key=lambda child: child.name):
-            if not child.name.startswith((".", "_")):
-                yield from _walk(child, [*skipped, status])  # a link may lead back up
+            if not hides(child):
+                yield from _walk(child, [*skipped, status], hides)  # a link may lead back up
     else:
         raise InputError(f"{path}: it is a pipe or a device, not a file; move it out of the folder")
 

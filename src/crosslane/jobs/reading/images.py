@@ -8,7 +8,7 @@ from pathlib import Path
 
 from crosslane.engine.images.sources import SUFFIXES
 from crosslane.errors import InputError
-from crosslane.jobs.reading.folder import list_files, named, open_files
+from crosslane.jobs.reading.folder import is_hidden, list_files, named, open_files
 from crosslane.jobs.reading.source import Origin, Source
 from crosslane.jobs.signatures import HEAD_BYTES, starts_an_image
 
@@ -17,7 +17,7 @@ _SUFFIXES = SUFFIXES | {".heic", ".heif", ".jp2", ".jxl"}  # which are refused b
 
 def holds_images(path: Path) -> bool:
     if os.path.isdir(path):  # noqa: PTH112 (Path's raises for some errors)
-        return any(map(_is_image, list_files(path)))
+        return any(map(_is_image, list_files(path, (), _is_hidden)))
     return os.path.isfile(path) and _is_image(path)  # noqa: PTH113
 
 
@@ -27,7 +27,7 @@ def open_images(path: Path, ours: Collection[Path]) -> Iterator[Source]:
     folder = path if path.is_dir() else path.parent
     images: list[Path] = []
     others: list[Path] = []
-    for file in list_files(path, ours):
+    for file in list_files(path, ours, _is_hidden):
         (images if _is_image(file) else others).append(file)
     if not images:
         raise InputError(f"{path}: it holds no images; check the path")
@@ -47,6 +47,13 @@ def open_images(path: Path, ours: Collection[Path]) -> Iterator[Source]:
 def _open_image(path: Path) -> AbstractContextManager[Source]:
     record = str(path), None, 1
     return nullcontext(Source(Origin(str(path), unit=""), iter([record]), lambda: 1))
+
+
+def _is_hidden(path: Path) -> bool:
+    """Cameras start a photo's name with _ if its colours are Adobe RGB, as in _DSC0001.JPG."""
+    if path.name.startswith("_") and path.suffix.lower() in _SUFFIXES:
+        return not os.path.isfile(path)  # noqa: PTH113
+    return is_hidden(path)
 
 
 def _is_image(path: Path) -> bool:
