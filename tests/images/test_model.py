@@ -15,7 +15,6 @@ from PIL import Image
 import crosslane
 from crosslane.engine import offloading
 from crosslane.engine.images import decoding, feeding
-from crosslane.engine.images.sources import Prepared
 from crosslane.errors import DeadlineError, ImageError, InputError, NumericalError
 from crosslane.helpers import HelperError, Helpers
 from tests.engine.watching import PATIENCE, assert_close
@@ -95,11 +94,6 @@ def test_an_unread_image_may_be_given_many_times(model, tmp_path):
     picture(0, 600, 400).save(path := tmp_path / "a.png")
     with Image.open(path) as image:
         assert_close(model.embed([image] * 4), model.embed([path] * 4))
-
-
-def test_an_image_may_be_decoded_beforehand(model, alone):
-    ready = [Prepared(model._interface.item(image)) for image in IMAGES]
-    assert_close(model.embed(ready), alone)
 
 
 @pytest.mark.parametrize("priority", ["online", "offline"])

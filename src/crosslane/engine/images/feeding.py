@@ -11,7 +11,7 @@ from crosslane.engine import offloading
 from crosslane.engine.calls import Call
 from crosslane.engine.feeding import feed_slices
 from crosslane.engine.images.interface import ImageInterface
-from crosslane.engine.images.sources import Item, Prepared, Source, name_of
+from crosslane.engine.images.sources import Item, Source, name_of
 from crosslane.errors import ImageError
 from crosslane.helpers import HelperError, Helpers, Shared
 from crosslane.program import Batch, Floats
@@ -49,9 +49,7 @@ def _decoded(call: Call, shared: Shared[ImageInterface], sources: list[Source], 
     threads = _threads(os.getpid(), 1 if is_polite else _CORES, is_offline)
     may_send = is_polite and offloading.may_use_helpers()
 
-    def start(source: Source) -> Future[Item] | None:
-        if isinstance(source, Prepared):
-            return None
+    def start(source: Source) -> Future[Item]:
         if may_send and isinstance(source, bytes):  # an array is sent with the GIL released
             return _helpers.submit(shared, _from_array, np.frombuffer(source, np.uint8))
         if may_send and isinstance(source, str | os.PathLike) and os.path.isfile(source):  # noqa: PTH113
@@ -63,14 +61,14 @@ def _decoded(call: Call, shared: Shared[ImageInterface], sources: list[Source], 
     try:
         for at, (source, future) in enumerate(zip(sources, futures, strict=True)):
             try:
-                items[at] = interface.item(source) if future is None else call.result_of(future)
+                items[at] = call.result_of(future)
             except ImageError as error:
                 raise ImageError(first + at, error.reason, name_of(source)) from None
             except HelperError as error:
                 offloading.rest_helpers(error)
                 items[at] = interface.item(source, first + at)
     finally:
-        for future in filter(None, futures):
+        for future in futures:
             future.cancel()
     return items
 

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 import numpy as np
 
 from crosslane.architectures import ImageSignature
-from crosslane.engine.images.sources import Encoded, Item, Prepared, Source, name_of
+from crosslane.engine.images.sources import Encoded, Item, Source, name_of
 from crosslane.engine.interface import Outputs, Task
 from crosslane.errors import CheckpointError, ImageError, InputError, NumericalImageError
 from crosslane.program import Batch, Floats
@@ -61,8 +61,6 @@ class ImageInterface(Outputs):
         """A string is a path, so it must never come from a client of the server."""
         from crosslane.engine.images.decoding import Unusable, decode  # imports Pillow
 
-        if isinstance(source, Prepared):
-            return source.item
         try:
             return decode(source, self.signature.preprocessing)
         except Unusable as error:

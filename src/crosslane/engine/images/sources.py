@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
@@ -22,16 +21,8 @@ SUFFIXES = frozenset(
 
 Item = NDArray[np.uint8]  # an image as a model takes it: height x width x channels bytes, in a row
 
-
-@dataclass(frozen=True, eq=False)
-class Prepared:
-    """Stands for an image that is decoded already."""
-
-    item: Item
-
-
 Encoded = bytes | bytearray | memoryview
-Source: TypeAlias = "str | os.PathLike[str] | Encoded | Image | Prepared"
+Source: TypeAlias = "str | os.PathLike[str] | Encoded | Image"
 Sources: TypeAlias = "Iterable[Source]"
 
 
