@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import os
 import pickle
+import shutil
 
 import numpy as np
 import pytest
@@ -145,3 +147,15 @@ def test_plan_counts_images(cli, tmp_path):  # noqa: F811
     assert "one batch of images" in text
     assert "\n     3 " in text
     assert "token" not in text
+
+
+def test_any_kind_of_path_names_a_graph(path):
+    [entry] = (each for each in os.scandir(path.parent) if each.name == path.name)
+    with crosslane.load(entry, "reference") as model:
+        inputs, wanted = expected(path, 2)
+        assert_same(model.run(inputs), wanted)
+
+
+def test_a_folder_is_no_graph(tiny, tmp_path):
+    with crosslane.load(shutil.copytree(tiny(), tmp_path / "bert.onnx"), "reference") as model:
+        assert model.embed(["a cat"]).shape == (1, model.dimensions)
