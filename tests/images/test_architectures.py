@@ -81,14 +81,14 @@ def test_real_checkpoints(hub_model, target, name):
         pytest.skip("int8 promises no bound for these models")
     vectors, probabilities = oracle(hub_model(name), is_real=True)
     least, tolerance = target.least_cosine, target.score_tolerance
-    if misses := (name, target.precision) == ("microsoft/resnet-50", "bf16"):
-        least, tolerance = 0.999, 0.05  # not the usual bounds, as docs/images.md says
+    if (name, target.precision) == ("microsoft/resnet-50", "bf16"):
+        least = 0.9995  # not the usual bound, as docs/images.md says
     with target.load(name) as model:
         assert cosines(model.embed(photographs(3)), vectors).min() > least
         if probabilities is not None:
             found = table(model.classify(photographs(3)))
             np.testing.assert_allclose(found, probabilities, atol=tolerance)
-            assert misses or (found.argmax(1) == probabilities.argmax(1)).all()
+            assert (found.argmax(1) == probabilities.argmax(1)).all()
 
 
 @pytest.mark.parametrize("antialias", [False, True])
