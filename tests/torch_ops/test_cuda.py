@@ -55,6 +55,13 @@ def test_too_wide_a_norm_is_refused(device):
         ct.layer_norm(torch.zeros(65537, device=device), 65537)
 
 
+@on_triton
+def test_more_groups_than_a_grid_has_room_for_are_refused(device):
+    x = torch.zeros(2**16, 2, 1, 1, device=device)
+    with pytest.raises(InputError, match="at most 65535"):
+        ct.conv2d(x.view(1, -1, 1, 1), x, groups=2**16)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 @each_case(LARGE)

@@ -58,12 +58,46 @@ def test_the_cpu_reads_nothing_past_a_tensor(dtype):
         assert torch.equal(case.run(ct, Fenced(dtype)), case.run(ct, Draws(dtype))), case.name
 
 
+@pytest.mark.filterwarnings("ignore:Using padding")
+@pytest.mark.parametrize("kernels", _native.usable_kernels(), ids=lambda each: each.name)
+def test_what_spare_memory_held_reaches_no_result(kernels, monkeypatch):
+    """Tiles multiply whole bands, rows that nothing has written included. Here those are NaN."""
+    monkeypatch.setattr(eager, "kernels", kernels)
+    mallopt, perturb = ctypes.CDLL(None).mallopt, -6
+    assert mallopt(perturb, 0x100)  # glibc now fills what it hands out with the low byte, inverted
+    try:
+        assert torch.empty(4096).isnan().all()
+        for case in CASES:
+            case.check(torch.bfloat16)
+    finally:
+        mallopt(perturb, 0)
+
+
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_activation(name, device):
     x = torch.cat([torch.linspace(-12, 12, 999), torch.tensor([-1e4, -90, 90, 1e4, math.nan])])
     got = ct.scale_add(x.to(device), 1.0, activation=name).cpu()
     want = ACTIVATIONS[name](x.double()).float()
     torch.testing.assert_close(got, want, rtol=2e-6, atol=2e-6, equal_nan=True)
+
+
+@pytest.mark.parametrize("kernels", _native.usable_kernels(), ids=lambda each: each.name)
+@pytest.mark.parametrize("name", ["silu", "gelu_tanh", "mish"])
+def test_a_masks_least_number_is_activated_to_zero(name, kernels, monkeypatch):
+    monkeypatch.setattr(eager, "kernels", kernels)
+    x = torch.tensor([torch.finfo().min, -1e35, -89.0, -88.5])
+    assert ct.scale_add(x, 1.0, activation=name).abs().max() < 1e-30
+
+
+@pytest.mark.parametrize("kept", [0, 63])
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x.T, lambda x: x[4:, 1::2]])
+def test_a_tensor_that_has_lost_its_storage_is_refused(view, kept):
+    weight = view(torch.ones(8, 8))
+    x = torch.ones(2, weight.shape[1])
+    ct.linear(x, weight)
+    weight.untyped_storage().resize_(4 * kept)
+    with pytest.raises(InputError, match="storage freed or shrunk"):
+        ct.linear(x, weight)
 
 
 @quick
@@ -156,6 +190,10 @@ _REFUSALS = {
     "divides in and out": lambda r: ct.conv2d(r(1, 4, 3, 3), r(3, 2, 1, 1), groups=2),
     "does not fit": lambda r: ct.conv2d(r(1, 1, 2, 3), r(1, 1, 3, 3)),
     r"stride is \[0, 0\]": lambda r: ct.conv2d(r(1, 1, 3, 3), r(1, 1, 3, 3), stride=0),
+    "a padded image": lambda r: ct.conv2d(
+        r(1).expand(1024, 1, 1024), r(1, 1024, 3, 1), None, 1, (2048, 0), (2048, 1)
+    ),
+    "a filter has": lambda r: ct.conv2d(*[r(1).half().expand(1, 2**24 + 1, 1, 1)] * 2),
     "stride of 1": lambda r: ct.conv2d(r(1, 1, 3, 3), r(1, 1, 3, 3), None, 2, "same"),
     "one number, or two": lambda r: ct.conv2d(r(1, 1, 3, 3), r(1, 1, 3, 3), None, (1, 1, 1)),
     "normalized_shape is": lambda r: ct.layer_norm(r(2, 3), 2),

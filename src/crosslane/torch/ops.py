@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import wraps
 from types import ModuleType
 
 import torch
 from torch import Tensor
 
 from crosslane.backends.cpu import eager as on_cpu
-from crosslane.errors import DeviceError
+from crosslane.errors import DeviceError, InputError
 from crosslane.program import Activation, Window
 from crosslane.torch import gradients, results
 from crosslane.torch.results import ACTIVATIONS
@@ -34,13 +35,32 @@ def kernels_for(out: Tensor) -> Iterator[ModuleType]:
 
 def _op(name: str, result: Op, backward: gradients.Rule | None = None) -> Callable[[Op], Op]:
     def define(function: Op) -> Op:
-        op = torch.library.custom_op(f"crosslane::{name}", function, mutates_args=())
+        @wraps(function)
+        def guarded(*arguments: object) -> Tensor:
+            for each in arguments:
+                if isinstance(each, Tensor) and _lacks_memory(each):
+                    raise InputError(
+                        f"{name}: a tensor of shape {list(each.shape)} has had its storage freed "
+                        "or shrunk; if it is a sharded parameter, gather it first"
+                    )
+            return function(*arguments)
+
+        op = torch.library.custom_op(f"crosslane::{name}", guarded, mutates_args=())
         op.register_fake(result)
         rule = backward or gradients.refusal(name)
         op.register_autograd(rule.backward, setup_context=rule.remember)
         return op
 
     return define
+
+
+def _lacks_memory(x: Tensor) -> bool:
+    """FSDP resizes a storage under its tensors, and the kernels take bare addresses."""
+    if x.layout is not torch.strided or not (span := x.numel()):
+        return False
+    if not x.is_contiguous():
+        span = 1 + sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
+    return (int(x.storage_offset()) + span) * x.itemsize > x.untyped_storage().nbytes()
 
 
 @_op("linear", results.linear)
@@ -51,9 +71,9 @@ def linear(
     if out.numel():
         if not x.numel():  # a sum of no products
             x, weight = (each.new_zeros((*each.shape[:-1], 1)) for each in (x, weight))
-        x, weight = x.reshape(-1, x.shape[-1]), weight.reshape(-1, x.shape[-1])
-        y, residual = _rows(len(weight), out, residual)
-        bias = _vector(bias, len(weight))
+        x, weight = _matrix(x, x.shape[-1]), _matrix(weight, x.shape[-1])
+        y, residual = _rows(weight.shape[0], out, residual)
+        bias = _vector(bias, weight.shape[0])
         with kernels_for(out) as kernels:
             kernels.linear(y, x, weight, bias, ACTIVATIONS[activation], residual)
     return out
@@ -141,7 +161,9 @@ def total(x: Tensor, dims: Sequence[int], keepdim: bool) -> Tensor:
     at = order.index(summed[0]) if summed else 0
     before, after = (math.prod(x.shape[d] for d in part) for part in (kept[:at], kept[at:]))
     ascending = sorted(kept)
-    target = out.view([x.shape[d] for d in ascending]).permute([ascending.index(d) for d in kept])
+    target = out
+    if kept != ascending:
+        target = out.view([x.shape[d] for d in ascending]).permute([*map(ascending.index, kept)])
     y = target if target.is_contiguous() else target.new_empty(target.shape)
     x = x.permute([*kept[:at], *summed, *kept[at:]]).reshape(before, -1, after)
     with kernels_for(out) as kernels:
@@ -217,9 +239,13 @@ def _rows(width: int, out: Tensor, *others: Tensor | None) -> list[Tensor | None
 
     def rows(tensor: Tensor) -> Tensor:
         tensor = tensor if tensor.shape == out.shape else tensor.expand(out.shape)
-        return (tensor.permute(order) if order else tensor).reshape(-1, width)
+        return _matrix(tensor.permute(order) if order else tensor, width)
 
     return [None if each is None else rows(each) for each in (out, *others)]
+
+
+def _matrix(tensor: Tensor, width: int) -> Tensor:
+    return tensor if tensor.ndim == 2 and tensor.shape[1] == width else tensor.reshape(-1, width)
 
 
 def _vector(tensor: Tensor | None, width: int) -> Tensor | None:
@@ -229,4 +255,5 @@ def _vector(tensor: Tensor | None, width: int) -> Tensor | None:
 
 
 def _memory_order(x: Tensor) -> list[int]:
-    return sorted(range(x.ndim), key=lambda dim: (x.shape[dim] == 1, -x.stride()[dim]))
+    sizes, steps = x.shape, x.stride()
+    return sorted(range(x.ndim), key=lambda dim: (sizes[dim] == 1, -steps[dim]))

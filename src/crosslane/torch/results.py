@@ -28,7 +28,7 @@ class _Check:
         self._op, self._x = op, x
         if x.dtype not in _TYPES:
             raise self.error(f"the input is {x.dtype}; convert it to float32, bfloat16 or float16")
-        if x.device.type not in ("cpu", "cuda", "meta"):
+        if not (x.is_cpu or x.is_cuda or x.is_meta):
             raise self.error(f"the input is on {x.device}; move it to the CPU or a CUDA device")
         self.tensor("the input", x)
 
@@ -141,7 +141,7 @@ def conv2d(
             raise check.error(
                 f"{name} is {list(sizes)}; it needs {count} numbers from {least} to {_MOST_STEP}"
             )
-    grid = []
+    grid, frame = [], [x.shape[-3]]
     for axis in (0, 1):  # not by a Window, since the sizes may be symbols
         padded = x.shape[axis - 2] + padding[axis] + padding[axis + 2]
         reach = (weight.shape[axis + 2] - 1) * dilation[axis] + 1
@@ -151,9 +151,12 @@ def conv2d(
                 f"{list(x.shape)}; use a larger input, or more padding"
             )
         grid.append((padded - reach) // stride[axis] + 1)
+        frame.append(padded)
     shape = (*x.shape[:-3], weight.shape[0], *grid)
-    if any(math.prod(each) > _LARGEST for each in (x.shape[-3:], shape[-3:], weight.shape)):
-        raise check.error(f"an image, its result or weight has over {_LARGEST} numbers; cut it up")
+    if any(math.prod(each) > _LARGEST for each in (frame, shape[-3:], weight.shape)):
+        raise check.error(
+            f"a padded image, its result or weight has over {_LARGEST} numbers; cut it up"
+        )
     check.vector("bias", bias, weight.shape[:1])
     check.spreads("residual", residual, shape)
     check.activation(activation)

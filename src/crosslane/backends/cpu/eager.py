@@ -20,8 +20,11 @@ _NUMBERS = {
     torch.bfloat16: _eager.Number.BF16,
     torch.float16: _eager.Number.F16,
 }
+_ACTIVATIONS = {each: _native.Activation[each.name] for each in Activation}
+_AS_THEY_ARE = {type(None), bool, int, float}
 _FLAT_WIDTH = 512  # of the rows that a tensor is cut into, if its own do not matter
 _WIDEST = 1 << 28
+_DEEPEST_FILTER = 1 << 24  # gathering counts the bytes of 16 rows of taps in 32 bits
 _LONGEST_SEQUENCE = 1 << 20
 
 kernels = _native.usable_kernels()[0]
@@ -82,7 +85,8 @@ def conv(
     out, x, weight = out.flatten(0, 2), x.flatten(0, 2), weight.flatten(1)
     common = _or(bias, 0.0), _native.Window(down, across)
     ending = activation, None if residual is None else residual.flatten(0, 2)
-    _check_width("conv2d", max(weight.shape))
+    _check_width("conv2d", weight.shape[0])
+    _check_width("conv2d", weight.shape[1], _DEEPEST_FILTER, "a filter")
     if groups > 1 and groups == x.shape[1]:
         x = x if groups == len(weight) else x.repeat_interleave(len(weight) // groups, 1)
         _run("depthwise", out, x, weight.T, *common, *ending)
@@ -148,9 +152,10 @@ def _machine(kernels: _native.Kernels, threads: int) -> Any:
 
 
 def _run(op: str, *arguments: object) -> None:
-    held = [_in_rows(each) if isinstance(each, Tensor) else each for each in arguments]
+    copies: list[Tensor] = []
+    lowered = [each if type(each) in _AS_THEY_ARE else _lowered(each, copies) for each in arguments]
     try:
-        getattr(_machine(kernels, torch.get_num_threads()), op)(*map(_lowered, held))
+        getattr(_machine(kernels, torch.get_num_threads()), op)(*lowered)
     except MemoryError:
         raise DeviceError(f"{op}: there is not enough memory; use smaller tensors") from None
     except RuntimeError as error:
@@ -159,17 +164,18 @@ def _run(op: str, *arguments: object) -> None:
         ) from error
 
 
-def _in_rows(tensor: Tensor) -> Tensor:
-    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
-
-
-def _lowered(argument: object) -> object:
-    if isinstance(argument, Activation):
-        return _native.Activation[argument.name]
+def _lowered(argument: object, copies: list[Tensor]) -> object:
+    """`copies` keeps alive those that had to be made."""
+    if type(argument) is Activation:
+        return _ACTIVATIONS[argument]
     if not isinstance(argument, Tensor):
         return argument
-    rows, step = (1, 0) if argument.ndim == 1 else (argument.shape[0], argument.stride(0))
-    shape = rows, argument.shape[-1], step * argument.itemsize
+    sizes, steps = argument.shape, argument.stride()
+    if steps[-1] != 1:
+        copies.append(argument := argument.contiguous())
+        steps = argument.stride()
+    rows, step = (1, 0) if len(sizes) == 1 else (sizes[0], steps[0])
+    shape = rows, sizes[-1], step * argument.itemsize
     return _eager.Array(argument.data_ptr(), _NUMBERS[argument.dtype], *shape)
 
 
@@ -182,6 +188,6 @@ def _or(vector: Tensor | None, number: float) -> Tensor | float:
     return number if vector is None else vector
 
 
-def _check_width(op: str, width: int) -> None:
-    if width > _WIDEST:
-        raise InputError(f"{op}: a row has {width} numbers; the cpu takes at most {_WIDEST}")
+def _check_width(op: str, width: int, most: int = _WIDEST, what: str = "a row") -> None:
+    if width > most:
+        raise InputError(f"{op}: {what} has {width} numbers; the cpu takes at most {most}")

@@ -26,6 +26,7 @@ from crosslane.program import Activation, Window
 
 _MOST_NUMBERS = 2**31 - 2**24  # where indices have 32 bits, with room for a masked tile
 _MOST_TILES = 1 << 15  # of queries, in attention's grid
+_MOST_GROUPS = 65535  # in a grid's second dimension
 _WIDE_HEAD = 256  # bytes. Beyond it, only small tiles leave room in shared memory.
 _WIDEST_NORM = 1 << 16
 _NARROWEST_HEAD = 16  # that the Tensor Cores multiply
@@ -98,6 +99,8 @@ def conv(
     residual: Tensor | None,
 ) -> None:
     _limit("conv2d", "the result, for one channel,", out.shape[:3].numel(), _MOST_NUMBERS)
+    if groups > _MOST_GROUPS:
+        raise InputError(f"conv2d: groups is {groups}; a GPU takes at most {_MOST_GROUPS}")
     bias = out.new_zeros(len(weight)) if bias is None else _dense(bias)
     o = convs.Operands(out, x, weight, bias, window, groups, activation, residual)
     o.candidates()[0].bind(o)()
