@@ -38,7 +38,7 @@ def check(
         from crosslane.backends.cuda.own.alone import check_alone
     except ModuleNotFoundError as error:
         raise DeviceError(
-            f'checking a kernel needs {error.name}; run: pip install "crosslane[cuda]"'
+            f'checking a kernel needs {error.name}; run: pip install ".[cuda]"'
         ) from error
     return check_alone(entry, device, precision, weight_shape)
 
