@@ -180,7 +180,10 @@ app.command(cls=ServeCommand, epilog=EPILOG)(serve)
 
 @app.command()
 def plan(
-    model: o.ModelName,
+    model: Annotated[
+        str,
+        typer.Argument(metavar="MODEL", help="A Hub name, a folder, or a GGUF or ONNX file."),
+    ],
     json: Annotated[bool, typer.Option("--json", help="Print a JSON object.")] = False,
     plot: o.Plot = None,
     sizes: o.Sizes = None,
@@ -203,9 +206,16 @@ def offline(
         list[str],
         typer.Argument(metavar="PROGRAM", help="With its arguments, as in: -- python train.py"),
     ],
+    reserve: Annotated[
+        float | None,
+        typer.Option(
+            metavar="SHARE",
+            help="On AMD GPUs, keep off this share of each, and never be suspended.",
+        ),
+    ] = None,
 ) -> None:
     """Run a program so that its GPU work yields to online queries."""
-    run_offline(command)
+    run_offline(command, reserve)
 
 
 @app.command()
