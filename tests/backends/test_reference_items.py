@@ -8,7 +8,7 @@ from torch.nn import functional
 from crosslane.backends.reference import ReferenceBackend
 from crosslane.backends.reference.activations import ACTIVATIONS
 from crosslane.errors import InputError
-from crosslane.program import Activation, Batch, Conv, Pooling
+from crosslane.program import Activation, Batch, Conv, ItemBuilder, Pooling, Window
 from tests.backends.item_table import CASES, expected
 
 SLIDING = [case for case in CASES if case.name.startswith(("conv-", "window-"))]
@@ -72,3 +72,10 @@ def test_items_of_another_form_are_refused(spoil):
     batch.items = spoil(batch.items)
     with pytest.raises(InputError, match="contiguous items"):
         ReferenceBackend().compile(case.program()).run(batch)
+
+
+def test_padding_that_a_kernel_could_not_index_is_refused():
+    builder, far = ItemBuilder(np.float32), 2**16
+    window = Window((3, 3), padding=(far,) * 4, dilation=(far, far))
+    with pytest.raises(ValueError, match="with its padding"):
+        builder.conv(builder.feed((4, 4), 1), np.ones((1, 3, 3, 1), np.float32), None, window)
