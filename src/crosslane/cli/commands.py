@@ -15,6 +15,7 @@ from crosslane.cli.offline import run as run_offline
 from crosslane.cli.outputs import print_out
 from crosslane.cli.plan import run as run_plan
 from crosslane.cli.plan.sizes import parse_sizes
+from crosslane.cli.queues import queues
 from crosslane.cli.serve import EPILOG, ServeCommand, serve
 from crosslane.engine import DEFAULT_OVERLAP
 from crosslane.errors import InputError
@@ -224,3 +225,6 @@ def devices(
 ) -> None:
     """List the devices, and say why one is unusable."""
     print_out((as_json if json else as_text)(list_devices()))
+
+
+app.command()(queues)

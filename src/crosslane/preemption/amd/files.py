@@ -13,8 +13,9 @@ MOST_BYTES = 2**28  # a compute queue on eight XCCs takes 44 kB of mqds
 def read_text(path: Path) -> str:
     """Raises PermissionError and FileNotFoundError, whose way out depends on the file."""
     try:
-        with (gzip.open if path.suffix == ".gz" else open)(path, "rb") as file:
-            data = file.read(MOST_BYTES + 1)
+        with path.open("rb") as file:
+            packed = file.peek(1).startswith(b"\x1f")
+            data = (gzip.GzipFile(fileobj=file) if packed else file).read(MOST_BYTES + 1)
     except (PermissionError, FileNotFoundError):
         raise
     except EOFError:

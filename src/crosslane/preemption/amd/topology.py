@@ -25,6 +25,7 @@ class Gpu:
     compute_units: int | None = None  # of all XCCs
     xccs: int | None = None
     slots_per_xcc: int | None = None  # the CP slots that user queues may take
+    sdma_slots: int | None = None
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,7 @@ def _read_node(folder: Path) -> Gpu | None:
         target = f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}"
     if (at := facts.get("location_id")) is not None:
         address = f"{facts.get('domain', 0):04x}:{at >> 8:02x}:{at >> 3 & 31:02x}.{at & 7}"
+    engines = facts.get("num_sdma_engines", 0) + facts.get("num_sdma_xgmi_engines", 0)
     return Gpu(
         node=int(folder.name),
         gpu_id=_read_gpu_id(folder),
@@ -69,6 +71,7 @@ def _read_node(folder: Path) -> Gpu | None:
         compute_units=facts["simd_count"] // per_unit if per_unit else None,
         xccs=facts.get("num_xcc"),
         slots_per_xcc=facts.get("num_cp_queues"),
+        sdma_slots=engines * facts.get("num_sdma_queues_per_engine", 0) or None,
     )
 
 
