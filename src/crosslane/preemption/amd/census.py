@@ -183,7 +183,7 @@ def _assign(
     """A new queue may get a dead one's descriptor, so the ring must match as well."""
     owners = {(i.descriptor, i.ring): n for n, queue in enumerate(queues) for i in queue.images}
     held: list[list[HardwareSlot]] = [[] for _ in queues]
-    by_ring = defaultdict(list)
+    by_ring: dict[int, list[HardwareSlot]] = defaultdict(list)
     for slot in slots:
         if slot.registers.active:
             owner = owners.get((slot.registers.descriptor, slot.registers.ring))

@@ -62,7 +62,7 @@ def _check_hqds(gpus: list[Joined], sources: Sources) -> None:
                 raise _apart(sources, "topology", "hqds", sign)
             if len(node.sdma) < (listed.sdma_slots or 0):
                 raise cut_off(name, f"node {node.node} has fewer SDMA slots than in the topology")
-    *others, last = sources.nodes or ()
+    *others, last = sources.nodes or []
     vouched = any(gpu.hardware is last and gpu.listed and gpu.listed.sdma_slots for gpu in gpus)
     alike = [len(node.sdma) for node in others if len(node.slots) == len(last.slots)]
     if not (vouched or last.stopped) and len(last.sdma) < min(alike, default=0):
