@@ -51,6 +51,8 @@ class Lane(ABC):
     pages, and a Step picks at most `max_sequences` tokens.
     """
 
+    draws = False  # whether it takes Steps with `draws`. If not, the host samples from its logits.
+
     def __init__(
         self, program: Program, max_tokens: int, max_sequences: int, ports: int = 1, pages: int = 0
     ) -> None:
@@ -125,6 +127,8 @@ class Lane(ABC):
                 raise InputError(f"this model runs steps of positions below {self.max_length}")
             if fault := batch.fault(self.pages, self.max_sequences):
                 raise InputError(fault)
+            if batch.draws and not self.draws:
+                raise InputError("this lane gives logits, and draws no tokens")
 
     def least_batch(self) -> Batch:
         """The smallest that it can run."""

@@ -31,7 +31,7 @@ from crosslane.program.ops import (
     WindowPool,
 )
 from crosslane.program.program import Program
-from crosslane.program.step import PAGE_TOKENS, Step, Stretch
+from crosslane.program.step import PAGE_TOKENS, Draw, Step, Stretch
 from crosslane.program.stored import Floats, Format, Slab, Stored, Weight, floats
 
 __all__ = [
@@ -42,6 +42,7 @@ __all__ = [
     "Batch",
     "Builder",
     "Conv",
+    "Draw",
     "Embed",
     "Feed",
     "Flatten",

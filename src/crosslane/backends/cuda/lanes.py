@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from statistics import median
 from subprocess import CalledProcessError
 
@@ -47,7 +47,6 @@ class Core:
 class CudaLane(Lane):
     padded = staticmethod(bucket_size)
     _sizes = staticmethod(bucket_sizes)
-    _pool: object = None
 
     def __init__(
         self,
@@ -64,6 +63,8 @@ class CudaLane(Lane):
         super().__init__(program, max_tokens, sequences, ports, pages)
         self.core, self._owns_stream, self._block = core, owns_stream, block
         self._span, self._device = Span.of(program), core.stream.device
+        self.draws = self.paged and self._span.output.rows is Rows.PICKS
+        self._pool = torch.cuda.graph_pool_handle()  # for what cuDNN and users' kernels borrow
         self._capturing = take_stream(core.place)
         self._copying = [take_stream(Place(self._device, core.place.urgent)) for _ in range(ports)]
         largest = self._bucket(self.padded(self.max_tokens))
@@ -171,15 +172,10 @@ class PagedLane(CudaLane):
 
 
 class ItemLane(CudaLane):
-    @cached_property
-    def _pool(self) -> object:  # type: ignore[override]
-        """For cuDNN's workspace, which is taken as the graphs are captured."""
-        return torch.cuda.graph_pool_handle()
-
     def padded(self, tokens: int) -> int:  # type: ignore[override]
         return item_count(-(-tokens // self.max_length)) * self.max_length
 
-    def _sizes(self, max_tokens: int) -> list[int]:  # type: ignore[override]
+    def _sizes(self, max_tokens: int) -> list[int]:
         return [count * self.max_length for count in item_counts(max_tokens // self.max_length)]
 
     def _bucket(self, size: int) -> Bucket:

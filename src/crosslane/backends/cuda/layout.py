@@ -2,6 +2,7 @@
 
 import torch
 
+from crosslane.backends.cuda.kernels.draw import notes_floats
 from crosslane.backends.cuda.kernels.paged import scratch_floats
 from crosslane.backends.cuda.matrices import Run, runs_of
 from crosslane.backends.cuda.memory import aligned
@@ -68,6 +69,8 @@ class Layout:
         )
         cached = [op for op in program.ops if self.paged and isinstance(op, Attention)]
         self.scratch = max((scratch_floats(op.heads, op.head_width) for op in cached), default=0)
+        if (logits := program.output).rows is Rows.PICKS:
+            self.scratch = max(self.scratch, notes_floats(largest.sequences, logits.width))
         self.staged = 0 if self.paged else largest.size  # a step is read where it arrives
         self.working_bytes = sum(
             map(aligned, (self.arena_bytes, 4 * self.staged, 4 * self.scratch))

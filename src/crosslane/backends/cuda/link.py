@@ -98,21 +98,26 @@ class Port:
 
     def _step_runner(self, bucket: StepBucket, execute: Execute) -> Runner:
         words_in, words_out = (buffer.numpy() for buffer in self._pinned)
-        stage, with_rows = StepStager(bucket, words_in).stage, self._span.words(bucket)[0]
+        staging, with_rows = StepStager(bucket, words_in), self._span.words(bucket)[0]
         rows_in = words_in[bucket.size : with_rows].view(np.float32)
         width, kind = self._span.output.width, self._span.output.rows
-        rows_out = words_out.reshape(-1, width)
+        rows_out, tokens_out = words_out.reshape(-1, width), words_out.view(np.int32)
         takes_rows = self._span.input is not None
 
         def run(step: Batch, rows: Floats | None) -> Worked:
             assert isinstance(step, Step)
-            words = stage(step)
+            words = staging.stage(step)
             if takes_rows and rows is not None:
                 rows_in[: rows.size], rows_in[rows.size :] = rows.reshape(-1), 0
                 words = with_rows
-            by_token = step.token_count if kind is Rows.TOKENS else step.sequence_count
-            count = len(step.picks) if kind is Rows.PICKS else by_token
-            times = execute(4 * words, 4 * max(1, count * width))  # never a copy of nothing
+            count, drawn = step.token_count if kind is Rows.TOKENS else step.sequence_count, 0
+            if kind is Rows.PICKS:
+                count = staging.stage_draws(step.draws or [None] * len(step.picks), width)
+                drawn = len(step.picks) - count
+            end = count * width + drawn
+            times = execute(4 * words, 4 * max(1, end))  # never a copy of nothing
+            if drawn:
+                step.drawn = tokens_out[end - drawn : end].tolist()
             return rows_out[:count].copy(), *times
 
         return run

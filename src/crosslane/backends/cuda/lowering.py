@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from crosslane.backends.cuda.item_buckets import LIVE, ItemBucket
+from crosslane.backends.cuda.kernels.draw import draw
 from crosslane.backends.cuda.kernels.launch import Launch
 from crosslane.backends.cuda.kernels.matrix import Matrix
 from crosslane.backends.cuda.kernels.transfer import transfer
 from crosslane.backends.cuda.layout import Layout
 from crosslane.backends.cuda.memory import Block
 from crosslane.backends.cuda.own.contest import Contest
+from crosslane.backends.cuda.paging import StepFields
 from crosslane.backends.cuda.staging import Bucket
 from crosslane.backends.cuda.steps import Choose, Pass, step_of
 from crosslane.program import PAGE_TOKENS, Attention, Conv, Linear, Op, Program, Rows, Value
@@ -136,7 +138,10 @@ class Lowered:
         result, live = p.best(span.output), p.live(span.output)
         if isinstance(bucket, ItemBucket):
             result, live = result.view(bucket.sequences, -1), fields.counts[LIVE:]
-        launches.append(transfer(sink, result, live))
+        if isinstance(fields, StepFields) and span.output.rows is Rows.PICKS:
+            launches += draw(sink, result, self._scratch, fields, live)
+        else:
+            launches.append(transfer(sink, result, live))
         return [*launches, slicing.end] if slicing else launches
 
 

@@ -161,7 +161,10 @@ class Loops:
                 for job in step:
                     loop.queued.pop(job, None)
             try:
-                logits = loop.pipeline.run(Step.through(list(step.values())), partners)
+                batch = Step.through(list(step.values()))
+                if loop.pipeline.draws:
+                    batch.draws = [job.draw() for job, s in step.items() for _ in range(s.picked)]
+                logits = loop.pipeline.run(batch, partners)
             except Exception as error:
                 failed = True
                 self._fail(loop, step, error)
@@ -169,7 +172,7 @@ class Loops:
                 failed, self.problems[loop.offline] = False, None
                 with loop.sampling:
                     if self._stopped is None:
-                        self._deliver(step, logits, pause)
+                        self._deliver(step, batch, logits, pause)
 
     def _read(self, loop: _Loop, job: Job | None) -> None:
         if job is None:
@@ -198,21 +201,30 @@ class Loops:
         return step
 
     def _deliver(
-        self, step: dict[Job, Stretch], logits: Floats, pause: Callable[[], None] | None
+        self,
+        step: dict[Job, Stretch],
+        batch: Step,
+        logits: Floats,
+        pause: Callable[[], None] | None,
     ) -> None:
-        end, now = 0, time.monotonic()
+        rows, tokens, now = iter(logits), iter(batch.drawn), time.monotonic()
+        draws = iter(batch.draws)
         for job, stretch in step.items():
-            start, end = end, end + stretch.picked
             if now > job.deadline:  # the reader of a stream may not be there to notice
                 job.fail(self.late())
-            try:
-                for row in range(start, end):
+            for _ in range(stretch.picked):
+                result = next(rows) if next(draws, None) is None else next(tokens)
+                try:
                     if pause is not None:
                         pause()
-                    if not job.over:
-                        job.take(logits[row])
-            except Exception as error:
-                job.fail(error)
+                    if job.over:
+                        continue
+                    if isinstance(result, int):
+                        job.take_drawn(result)
+                    else:
+                        job.take(result)
+                except Exception as error:
+                    job.fail(error)
 
     def _fail(self, loop: _Loop, step: dict[Job, Stretch], cause: Exception) -> None:
         if self._stopped is not None:

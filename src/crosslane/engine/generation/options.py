@@ -11,7 +11,7 @@ from crosslane.errors import InputError
 MAX_LOGPROBS = 20
 MAX_STOPS, MAX_STOP_CHARACTERS = 64, 1000
 MAX_SCHEMA_CHARACTERS = 200_000
-_MANY = 2**31 - 1
+MANY = 2**31 - 1
 
 
 class TokenLogprobs(NamedTuple):
@@ -62,9 +62,9 @@ class Options:
         json_schema: object = None,
     ) -> Self:
         return cls(
-            _optional("max_tokens", max_tokens, 1, _MANY),
+            _optional("max_tokens", max_tokens, 1, MANY),
             fraction("temperature", temperature, 0, 100),
-            _optional("top_k", top_k, 1, _MANY),
+            _optional("top_k", top_k, 1, MANY),
             fraction("top_p", top_p),
             fraction("repetition_penalty", repetition_penalty, 0.01, 100),
             fraction("presence_penalty", presence_penalty, -2, 2),

@@ -62,6 +62,7 @@ class Pipeline:
             min(lane.max_sequences for lane in self.lanes),
         )
         self.cpu_gate = next((each.gate for each in self.backends if each.device == "cpu"), None)
+        self.draws = len(self.lanes) == 1 and self.lanes[0].draws
         self.steps = 0
         self._offline = offline
 

@@ -4,6 +4,7 @@ This runs between two decode steps. So it makes few passes over the vocabulary, 
 calls nothing in BLAS, whose threads would spin on the cores that the next step needs.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from random import Random
@@ -12,12 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crosslane.engine.generation.grammar import Grammar
-from crosslane.engine.generation.options import Options, TokenLogprobs
+from crosslane.engine.generation.options import MANY, Options, TokenLogprobs
 from crosslane.errors import NumericalError
-from crosslane.program import Floats, Ints
+from crosslane.program import Draw, Floats, Ints
 
 _COLDEST = 1e-5  # a lower temperature is greedy, and its inverse could overflow
 _BLOCK = 512
+_GREEDY = Draw(1.0, 1, 1.0, 0)
 
 Indices = NDArray[np.intp]
 
@@ -29,18 +31,26 @@ class Sampler:
         self, options: Options, prompt_ids: Sequence[int], grammar: Grammar | None = None
     ) -> None:
         self._options = o = options
-        self._greedy = o.temperature < _COLDEST or o.top_k == 1 or o.top_p == 0
-        self._random = None if self._greedy else Random(o.seed and o.seed % 2**64)
+        greedy = o.temperature < _COLDEST or o.top_k == 1 or o.top_p == 0
+        self._random = None if greedy else Random(o.seed and o.seed % 2**64)
         penalized = o.repetition_penalty != 1 or o.presence_penalty or o.frequency_penalty
         self._penalties = _Penalties(o, prompt_ids) if penalized else None
         self._matcher = None if grammar is None else grammar.start()
+        self.needs_logits = bool(penalized) or grammar is not None or o.logprobs is not None
+
+    def draw(self) -> Draw:
+        """How to pick the next token. Unless it `needs_logits`, a lane can do so for `pick`."""
+        if self._random is None:
+            return _GREEDY
+        o = self._options
+        return Draw(1 / o.temperature, o.top_k or MANY, o.top_p, self._random.getrandbits(32))
 
     def pick(self, logits: Floats) -> tuple[int, TokenLogprobs | None]:
         """The next token, which counts as generated from here on. `logits` is left as it is."""
         token = int(logits.argmax())  # a NaN wins
         highest = float(logits[token])
         if not math.isfinite(highest):
-            raise _not_finite()
+            raise not_finite()
 
         scores, ids = logits, None
         if self._penalties is not None:
@@ -49,7 +59,7 @@ class Sampler:
             ids = self._matcher.allowed()
             scores = scores[ids]
         if self._random is not None:
-            token = _sample(scores, self._options, self._random)
+            token = _sample(scores, self.draw())
         elif scores is not logits:
             token = int(scores.argmax())
         if ids is not None:
@@ -70,7 +80,7 @@ def logprobs_of(logits: Floats, ids: Sequence[int] | Ints) -> Floats:
     for index, (row, token) in enumerate(zip(logits, ids, strict=True)):  # a row fits the cache
         highest = float(row.max())
         if not math.isfinite(highest):
-            raise _not_finite()
+            raise not_finite()
         out[index] = float(row[token]) - _log_total(row, highest)
     return out
 
@@ -102,42 +112,44 @@ class _Penalties:
             self._fines[place] += self._options.presence_penalty
 
 
-def _sample(scores: Floats, options: Options, random: Random) -> int:
+def _sample(scores: Floats, draw: Draw) -> int:
     """Temperature, then top-k, then top-p, in the order of Transformers."""
     kept = None
-    if options.top_k is not None and options.top_k < len(scores):
-        kept = _best(scores, options.top_k)
+    if draw.top_k < len(scores):
+        kept = _best(scores, draw.top_k)
         scores = scores[kept]
     highest = float(scores.max())
     if not math.isfinite(highest):  # a penalty or a grammar can leave it so
-        raise _not_finite()
+        raise not_finite()
     weights = scores - highest
-    weights *= 1 / options.temperature
+    weights *= draw.coldness
     np.exp(weights, out=weights)
 
-    index = _draw(weights, random)
-    if options.top_p < 1:
+    index = _land(weights, draw.point(0))
+    if draw.top_p < 1:
         # A token is in the nucleus if the likelier ones hold less than top_p. If the one drawn is
         # not, neither is any below it, so draw again from those above. Each miss halves what is
         # left, on average, and a hit is a fair draw from the nucleus.
-        share = options.top_p * float(weights.sum())
-        while True:
+        share = draw.top_p * float(weights.sum())
+        for tries in itertools.count(1):
             weights *= weights > weights[index]
             if float(weights.sum()) < share:
                 break
-            index = _draw(weights, random)
+            index = _land(weights, draw.point(tries))
     return index if kept is None else int(kept[index])
 
 
-def _draw(weights: Floats, random: Random) -> int:
+def _land(weights: Floats, point: float) -> int:
     """A block, and then one of its tokens: a running sum over them all would take far longer."""
     start = 0
     if len(weights) > _BLOCK:
-        totals = np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK))
-        start = _BLOCK * _draw(totals, random)
+        sums = np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)).cumsum(dtype=np.float64)
+        block = int(sums.searchsorted(target := point * sums[-1]))
+        before = sums[block - 1] if block else 0.0
+        start, point = _BLOCK * block, (target - before) / (sums[block] - before)
     sums = weights[start : start + _BLOCK].cumsum(dtype=np.float64)
-    # The point is above 0 and at most the total, so it never falls on a weight of 0.
-    return start + int(sums.searchsorted((1 - random.random()) * sums[-1]))
+    # The point is above 0 and at most 1, so it never falls on a weight of 0.
+    return start + int(sums.searchsorted(point * sums[-1]))
 
 
 def _best(scores: Floats, count: int) -> Indices:
@@ -166,7 +178,7 @@ def _log_total(logits: Floats, highest: float) -> float:
     return highest + math.log(np.exp(shifted, out=shifted).sum())
 
 
-def _not_finite() -> NumericalError:
+def not_finite() -> NumericalError:
     return NumericalError(
         0, "gets NaN or infinity from the model; try fp32, or check the model's weights"
     )

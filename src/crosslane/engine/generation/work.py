@@ -11,9 +11,9 @@ from typing import Literal
 import numpy as np
 
 from crosslane.engine.generation.options import Generation, Options, TokenLogprobs
-from crosslane.engine.generation.sampling import Sampler, logprobs_of
+from crosslane.engine.generation.sampling import Sampler, logprobs_of, not_finite
 from crosslane.engine.generation.spelling import Writer
-from crosslane.program import Floats
+from crosslane.program import Draw, Floats
 from crosslane.scheduling.sequences import Sequence
 
 Reason = Literal["stop", "length"] | None
@@ -37,6 +37,13 @@ class Job(Sequence, ABC):
     @abstractmethod
     def take(self, logits: Floats) -> None:
         """The row of its next wanted position."""
+
+    def draw(self) -> Draw | None:
+        """How a lane may pick its next token, for `take_drawn`. None if it needs the logits."""
+        return None
+
+    def take_drawn(self, token: int) -> None:
+        raise NotImplementedError
 
     def fail(self, error: Exception) -> None:
         if not self.over:
@@ -73,7 +80,17 @@ class Completion(Job):
         return self.over or (self._streams and bool(self._unread))
 
     def take(self, logits: Floats) -> None:
-        token, logprobs = self._sampler.pick(logits)
+        self._add(*self._sampler.pick(logits))
+
+    def draw(self) -> Draw | None:
+        return None if self._sampler.needs_logits else self._sampler.draw()
+
+    def take_drawn(self, token: int) -> None:
+        if token < 0:
+            raise not_finite()
+        self._add(token, None)
+
+    def _add(self, token: int, logprobs: TokenLogprobs | None) -> None:
         self.ids.append(token)
         text = self._writer.add(token)
         reason: Reason = None
