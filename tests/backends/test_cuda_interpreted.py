@@ -1,10 +1,7 @@
 """The cuda back end with no GPU: its kernels in Triton's interpreter, and compiled for Hopper."""
 
 import os
-import subprocess
-import sys
 from itertools import pairwise
-from pathlib import Path
 
 import pytest
 
@@ -22,7 +19,7 @@ from crosslane.backends.cuda.tuning import is_right
 from crosslane.program import Activation, Format
 from crosslane.program.cuts import cut, front_cut, tail_cut
 from tests.backends import op_table, paged_table
-from tests.backends.compile_for_hopper import on_host
+from tests.backends.compiling import lines_from, on_host
 from tests.backends.pretend_gpu import pretend
 
 pytestmark = pytest.mark.skipif(
@@ -122,12 +119,8 @@ def test_a_wrong_or_partial_candidate_is_rejected():
 
 
 def test_every_kernel_compiles_for_hopper():
-    environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.backends.compile_for_hopper"]
-    root = Path(__file__).parents[2]
-    done = subprocess.run(command, env=environment, cwd=root, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    on_tensor_cores = {line.split()[0] for line in done.stdout.splitlines() if "wgmma" in line}
+    lines = lines_from("tests.backends.compile_for_hopper")
+    on_tensor_cores = {line.split()[0] for line in lines if "wgmma" in line}
     assert on_tensor_cores == {"_attend", "_attention", "_implicit", "_matmul", "_plain", "_tma"}
 
 

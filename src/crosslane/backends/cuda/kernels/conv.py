@@ -21,6 +21,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
+from crosslane.backends.cuda import capabilities
 from crosslane.backends.cuda.kernels import linear
 from crosslane.backends.cuda.kernels.activation import ACTIVATIONS, activate
 from crosslane.backends.cuda.kernels.launch import Launch, await_inputs, bind, in_turn
@@ -63,7 +64,8 @@ class Operands:
         if self.groups == 1 and self.window == Window((1, 1)):
             found += map(AsLinear, _as_linear(self).candidates())
         symmetric = self.window.padding[:2] == self.window.padding[2:]
-        if symmetric and self.x.is_cuda and torch.backends.cudnn.is_available():
+        has_cudnn = self.x.is_cuda and capabilities.of(self.x.device).cudnn
+        if symmetric and has_cudnn and torch.backends.cudnn.is_available():
             found.append(Cudnn())
         return found
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,16 +10,13 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from crosslane.backends.cuda import capabilities
+
 Launch = Callable[[], object]
 
 confined: dict[int, int] = {}  # the streams that have only some of the SMs, and how many
 # Kernels read their weights before `await_inputs`. Clear this if the one before may write them.
 overlapping = ContextVar("overlapping", default=True)
-
-
-@cache
-def is_hopper_or_later(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
 
 
 def multiprocessors(device: torch.device) -> int:
@@ -34,9 +31,12 @@ def bind(
     kernel: Any, grid: tuple[int, ...], out: torch.Tensor, *args: Any, **options: Any
 ) -> Launch:
     """Every kernel takes its output first, and the constant EARLY."""
-    early = overlapping.get() and is_hopper_or_later(getattr(out, "base", out).device)
+    gpu = capabilities.of(getattr(out, "base", out).device)
+    early = overlapping.get() and gpu.early_launch
     if early:
         options["launch_pdl"] = True
+    if gpu.small_shared_memory:  # each further stage keeps another copy of a loop's tiles there
+        options["num_stages"] = min(options.get("num_stages", 2), 2)
     return partial(kernel[grid], out, *args, EARLY=early, **options)
 
 

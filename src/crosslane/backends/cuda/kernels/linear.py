@@ -20,13 +20,13 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from crosslane.backends.cuda import capabilities
 from crosslane.backends.cuda.kernels.activation import ACTIVATIONS, activate
 from crosslane.backends.cuda.kernels.launch import (
     Launch,
     await_inputs,
     bind,
     in_turn,
-    is_hopper_or_later,
     multiprocessors,
 )
 from crosslane.backends.cuda.kernels.operands import Candidate, ends, random_weights
@@ -155,7 +155,7 @@ def candidates(o: Operands) -> list[Candidate]:
     if rows <= 1024:
         return [*found, Tiles(64, 32, 128, 4, 4), Tiles(64, 64, 64, 4, 4)]
     aligned = o.x.shape[1] % 8 == 0 and o.out.shape[1] % 8 == 0
-    if aligned and is_hopper_or_later(o.x.device):
+    if aligned and capabilities.of(o.x.device).bulk_copies:
         if len(o.weight) <= 64:
             return [*found, Tiles(128, 64, 64, 4, 3, tma=True)]
         if not o.is_plain:

@@ -6,7 +6,7 @@
            grid, so the weights come from memory once.
 
 Tiles with no live row skip the multiply: a step often picks one token of many. The tile sizes are
-fixed, and fit the 99 KB of shared memory that every supported GPU has.
+fixed, and fit the shared memory of every supported GPU: 99 KB, or 64 KiB in two stages.
 """
 
 from dataclasses import dataclass
