@@ -17,7 +17,8 @@ NB_MODULE(_link, m) {
   nb::enum_<Role>(m, "Role")
       .value("ONLINE", Role::online)
       .value("GATED", Role::gated)
-      .value("UNGATED", Role::ungated);
+      .value("UNGATED", Role::ungated)
+      .value("PACED", Role::paced);
   nb::class_<Stream>(m, "Stream")
       .def(nb::init<const std::string&, Handle, Handle, Role, std::shared_ptr<Gate>, Handle>())
       .def("__enter__",

@@ -13,10 +13,11 @@
 
 namespace crosslane {
 
-constexpr unsigned kSleepsWhileWaiting = 1;  // CU_EVENT_BLOCKING_SYNC
+constexpr unsigned kSleepsWhileWaiting = 1;  // CU_EVENT_BLOCKING_SYNC, and hipEventBlockingSync
 
-// An offline stream is gated, unless it keeps to its own SMs.
-enum class Role { online, gated, ungated };
+// An offline stream is gated, unless it keeps to its own SMs. If its graphs cannot wait at the
+// gate, it is paced: the host waits there before each.
+enum class Role { online, gated, ungated, paced };
 
 // The stream that a lane computes on. Whoever puts work on it holds `turn`.
 struct Stream {
@@ -27,13 +28,13 @@ struct Stream {
         handle(handle),
         role(role),
         gate(std::move(gate)),
-        offline_is_still(*reinterpret_cast<const volatile uint32_t*>(marker)) {}
+        offline_is_still(*reinterpret_cast<volatile uint32_t*>(marker)) {}
 
   const Driver driver;
   const Handle context, handle;
   const Role role;
   const std::shared_ptr<Gate> gate;
-  const volatile uint32_t& offline_is_still;
+  volatile uint32_t& offline_is_still;
   std::recursive_mutex turn;
   std::atomic<int> in_flight = 0;
 };
@@ -41,18 +42,17 @@ struct Stream {
 // Makes the stream's GPU the thread's current one, and then gives the thread its own back.
 class Visit {
  public:
-  explicit Visit(Stream& stream) : stream_(stream) {
-    stream.driver.push_context(stream.context);
+  explicit Visit(Stream& stream) : stream_(stream), before_(stream.driver.enter(stream.context)) {
     ++stream.in_flight;
   }
   ~Visit() {
     --stream_.in_flight;
-    Handle context;
-    stream_.driver.pop_context.unchecked(&context);
+    stream_.driver.leave(before_);
   }
 
  private:
   Stream& stream_;
+  const int before_;
 };
 
 struct Mirrored {
@@ -93,6 +93,7 @@ class Port {
       const Gate::Watch watch(*stream_->gate);
       std::lock_guard turn(stream_->turn);
       for (Handle stream : {stream_->handle, copies_}) cu_.await_stream.unchecked(stream);
+      if (stream_->role == Role::paced) stream_->offline_is_still = 1;
       throw;
     }
   }
@@ -127,14 +128,23 @@ class Port {
     cu_.await_stream(copies_);
     std::unique_lock turn(stream_->turn);
     std::optional<Gate::Watch> watch;
-    if (stream_->role == Role::gated) watch.emplace(*stream_->gate);
+    if (stream_->role != Role::ungated) watch.emplace(*stream_->gate);
+    const bool is_paced = stream_->role == Role::paced;
+    if (is_paced) {
+      stream_->gate->pass();
+      stream_->offline_is_still = 0;
+    }
     cu_.record(started_, stream_->handle);
     cu_.launch(graph, stream_->handle);
     cu_.record(delivered_asleep_, stream_->handle);
-    turn.unlock();
+    if (!is_paced) turn.unlock();  // else a graph that is queued behind this would miss the gate
     const double launched = now();
     cu_.await_event(delivered_asleep_);
     const double ended = now();
+    if (is_paced) {
+      stream_->offline_is_still = 1;
+      turn.unlock();
+    }
     cu_.copy_down(out_.host, out_.device, bytes_out, copies_);
     cu_.await_stream(copies_);
     return {launched, ended - seconds(started_, delivered_asleep_), ended};

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from crosslane.backends import open_backends
 from crosslane.backends.cuda import discovery
 from crosslane.backends.cuda.choices import Choices
-from crosslane.backends.cuda.driver import Card
 from crosslane.backends.cuda.paging import StepBucket, StepStager, step_size, step_sizes
 from crosslane.backends.cuda.staging import Bucket, bucket_size, stager
 from crosslane.errors import DeviceError
@@ -28,11 +27,31 @@ from crosslane.program import PAGE_TOKENS, Batch, Step, Stretch
     ],
 )
 def test_an_unusable_gpu_says_why(monkeypatch, tmp_path, capability, torch_cuda, problem):
-    card = Card("Test GPU", capability, 2**30, "ffff:ff:00.0")
-    driver = SimpleNamespace(cards=lambda: [card], cuda_major=lambda: 13)
+    answers = {
+        ("cuDriverGetVersion",): 13000,
+        ("cuDeviceGetCount",): 1,
+        ("cuDeviceGet", 0): 0,
+        ("cuDeviceGetAttribute", 75, 0): capability[0],
+        ("cuDeviceGetAttribute", 76, 0): capability[1],
+    }
+
+    class Driver(discovery.Driver):
+        def __init__(self):
+            pass
+
+        def _integer(self, *question):
+            return answers[question]
+
+        def _text(self, function, _):
+            return "Test GPU" if function == "cuDeviceGetName" else "ffff:ff:00.0"
+
+        def _call(self, function, result, _):
+            assert function == "cuDeviceTotalMem_v2"
+            result._obj.value = 2**30
+
     (tmp_path / "version.py").write_text(f"debug = False\ncuda: Optional[str] = {torch_cuda}\n")
     spec = torch_cuda and SimpleNamespace(origin=str(tmp_path / "__init__.py"))
-    monkeypatch.setattr(discovery, "Driver", lambda: driver)
+    monkeypatch.setattr(discovery, "Driver", Driver)
     monkeypatch.setattr(discovery, "find_spec", lambda _: spec)
     monkeypatch.setenv("CC", "cc")
 

@@ -7,6 +7,7 @@ class Role(Enum):
     ONLINE = 0
     GATED = 1
     UNGATED = 2
+    PACED = 3
 
 class Stream:
     """As a context, it keeps every Port from launching on it."""

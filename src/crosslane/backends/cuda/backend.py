@@ -105,7 +105,7 @@ class CudaBackend(Backend):
         return room - needed
 
     def compile_offline(self, program: Program, whole: Lane) -> Lane:
-        """Unless it is paged, its batches are small enough for the longest op to fit in a slice."""
+        """Unless it is paged, its batches are small enough for it to be suspended soon."""
         assert isinstance(whole, CudaLane)
         with self._loading():
             suspension, tokens = suspension_of(self._device), whole.max_tokens
@@ -114,10 +114,12 @@ class CudaBackend(Backend):
                 layout, port = self._paged_layout(program, tokens, whole.pages)
                 block = budget_of(self._device, self._memory).block(layout.working_bytes + port)
             else:
-                longest = max(
-                    flops_per_row(op) * _rows_per_token(program, op) for op in program.ops
-                )
-                while slicing and tokens * longest > slicing.flops and tokens > MAX_MAPPED:
+                flops = [flops_per_row(op) * _rows_per_token(program, op) for op in program.ops]
+                if slicing:
+                    each, most = max(flops), slicing.flops
+                else:
+                    each, most = sum(flops), suspension.batch_flops(self.precision)
+                while not self._reserve and tokens * each > most and tokens > MAX_MAPPED:
                     tokens //= 2
                 tokens, layout, block = self._fit(program, tokens, offline=True)
             lowered = Lowered(program, layout, block, like=whole.core.lowered)

@@ -1,22 +1,17 @@
-"""The little that we need straight from NVIDIA's driver, which takes no import of PyTorch.
-
-The driver numbers devices as PyTorch will, CUDA_VISIBLE_DEVICES included.
-"""
+"""NVIDIA's runtime, which is its driver."""
 
 import ctypes
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 
+from crosslane.backends.cuda.runtime import NON_BLOCKING, URGENT, Card, Runtime
 from crosslane.errors import DeviceError
 
 LIBRARY = "libcuda.so.1"
 
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
-_NO_DEVICE = 100
-_NON_BLOCKING = 1
-_URGENT = -100  # a stream's priority; the driver takes the nearest that it has
+_OLDEST = (8, 0)  # that Triton supports
 _PORTABLE_AND_MAPPED = 3
 _SM_RESOURCE, _GREEN_DEFAULT_STREAM = 1, 1
 _WAIT_32, _WRITE_32, _EQUAL = 1, 2, 1
@@ -36,18 +31,13 @@ def wait_for(address: int, value: int) -> MemoryOp:
     return _WAIT_32, address, value, _EQUAL
 
 
-@dataclass(frozen=True)
-class Card:
-    model: str
-    capability: tuple[int, int]
-    memory_bytes: int
-    pci_address: str
+class Driver(Runtime):
+    _NAME, _NO_GPU, _ERROR_STRING = "the NVIDIA driver", "CUDA_VISIBLE_DEVICES", "cuGetErrorString"
+    _CAPTURE = "cuStreamBeginCapture_v2", "cuStreamEndCapture", "cuGraphDestroy"
 
-
-class Driver:
     def __init__(self) -> None:
         try:
-            self._library = ctypes.CDLL(LIBRARY)
+            super().__init__(LIBRARY)
         except OSError:
             raise DeviceError(f"no NVIDIA driver is installed ({LIBRARY} was not found)") from None
         self._call("cuInit", 0)
@@ -69,15 +59,15 @@ class Driver:
         """The device's primary context, which is the one that PyTorch uses."""
         return self._handle("cuDevicePrimaryCtxRetain", self._integer("cuDeviceGet", index))
 
-    def create_stream(self, index: int, urgent: bool = False, green: int | None = None) -> int:
-        flags = _NON_BLOCKING, _URGENT if urgent else 0
+    def create_stream(self, index: int, urgent: bool = False, partition: int | None = None) -> int:
+        flags = NON_BLOCKING, URGENT if urgent else 0
         with self._current(index):
-            if green is None:
+            if partition is None:
                 return self._handle("cuStreamCreateWithPriority", *flags)
-            return self._handle("cuGreenCtxStreamCreate", ctypes.c_void_p(green), *flags)
+            return self._handle("cuGreenCtxStreamCreate", ctypes.c_void_p(partition), *flags)
 
-    def green_context(self, index: int, reserve: float) -> tuple[int, int]:
-        """One that leaves at least this share of the SMs free, and how many it has itself."""
+    def partition(self, index: int, reserve: float) -> tuple[int, int]:
+        """It is a green context."""
         device = self._integer("cuDeviceGet", index)
         whole, spared, rest, groups = _Resource(), _Resource(), _Resource(), ctypes.c_uint(1)
         with self._current(index):
@@ -114,31 +104,7 @@ class Driver:
         major = self._integer("cuDeviceGetAttribute", _CAPABILITY_MAJOR, device)
         minor = self._integer("cuDeviceGetAttribute", _CAPABILITY_MINOR, device)
         address = self._text("cuDeviceGetPCIBusId", device).lower()
-        return Card(self._text("cuDeviceGetName", device), (major, minor), memory.value, address)
-
-    def _integer(self, function: str, *arguments: int) -> int:
-        result = ctypes.c_int()
-        self._call(function, ctypes.byref(result), *arguments)
-        return result.value
-
-    def _handle(self, function: str, *arguments: object) -> int:
-        result = ctypes.c_void_p()
-        self._call(function, ctypes.byref(result), *arguments)
-        return result.value or 0
-
-    def _text(self, function: str, device: int) -> str:
-        result = ctypes.create_string_buffer(256)
-        self._call(function, result, len(result), device)
-        return result.value.decode(errors="replace")
-
-    def _call(self, function: str, *arguments: object) -> None:
-        if not hasattr(self._library, function):
-            raise DeviceError(f"the NVIDIA driver has no {function}; update it")
-        status = getattr(self._library, function)(*arguments)
-        if status == _NO_DEVICE:
-            raise DeviceError("the NVIDIA driver sees no GPU; check CUDA_VISIBLE_DEVICES")
-        if status:
-            message = ctypes.c_char_p()
-            self._library.cuGetErrorString(status, ctypes.byref(message))
-            cause = (message.value or b"unknown error").decode(errors="replace")
-            raise DeviceError(f"the NVIDIA driver failed in {function}: {cause} ({status})")
+        units, problem = f"Tensor Cores (sm_{major}{minor})" if major >= 7 else "none", None
+        if (major, minor) < _OLDEST:
+            problem = f"its compute capability is {major}.{minor}; 8.0 (Ampere) or later is needed"
+        return Card(self._text("cuDeviceGetName", device), units, memory.value, address, problem)

@@ -11,7 +11,7 @@ from functools import cache
 
 import torch
 
-from crosslane.backends.cuda.driver import Driver
+from crosslane.backends.cuda.discovery import open_runtime
 from crosslane.backends.cuda.kernels.launch import confined
 from crosslane.preemption.guest import exempt
 
@@ -28,7 +28,7 @@ class Place:
 # Never destroyed, because PyTorch's allocator remembers the stream of each block.
 _spare: dict[Place, list[torch.cuda.Stream]] = defaultdict(list)
 _places: dict[int, Place] = {}  # by the stream's handle
-_green_context = cache(lambda index, reserve: Driver().green_context(index, reserve))
+_partition = cache(lambda index, reserve: open_runtime().partition(index, reserve))
 
 
 def take_stream(place: Place) -> torch.cuda.Stream:
@@ -37,8 +37,8 @@ def take_stream(place: Place) -> torch.cuda.Stream:
     except IndexError:
         pass
     index = place.device.index
-    green, count = _green_context(index, place.reserve) if place.reserve else (None, 0)
-    handle = Driver().create_stream(index, place.urgent, green)
+    partition, count = _partition(index, place.reserve) if place.reserve else (None, 0)
+    handle = open_runtime().create_stream(index, place.urgent, partition)
     _places[handle] = place
     if count:
         confined[handle] = count

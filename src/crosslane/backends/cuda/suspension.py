@@ -7,9 +7,13 @@ blocked. Before each slice of about 0.15 ms, a graph has a checkpoint:
 
 The GPU's front end does these itself, so a suspended graph holds no SM and no time slice, and its
 arena stays as it is. The marker tells the host how soon it stopped.
+
+HIP's wait is a kernel that spins, and a capture does not record it. So on AMD the host has the
+checkpoint, before each graph, and a whole batch is kept short.
 """
 
 import logging
+import math
 import mmap
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -18,8 +22,9 @@ from functools import cache
 import numpy as np
 import torch
 
-from crosslane.backends.cuda import _link
-from crosslane.backends.cuda.driver import LIBRARY, Driver, MemoryOp, wait_for, write
+from crosslane.backends.cuda import _link, capabilities
+from crosslane.backends.cuda.discovery import open_runtime
+from crosslane.backends.cuda.driver import Driver, MemoryOp, wait_for, write
 from crosslane.backends.cuda.graphs import setup_lock
 from crosslane.backends.cuda.lowering import Slicing
 from crosslane.backends.cuda.streams import Place, take_stream
@@ -28,10 +33,7 @@ from crosslane.preemption._gate import PAGE_BYTES
 from crosslane.preemption.gates import gate_of
 
 _SLICE_SECONDS = 0.00015
-# What an SM sustains in 16 bits, by compute capability. A timing would make the size of a batch,
-# and so the last bits of its results, depend on what else was running at load.
-_SM_FLOPS = {(8, 0): 2.2e12, (9, 0): 4.2e12, (10, 0): 8e12}
-_OTHER_SM_FLOPS = 1e12
+_BATCH_SECONDS = 0.002  # where the host waits
 _FP32_SLOWNESS = 12
 
 
@@ -39,18 +41,23 @@ class Suspension:
     """A GPU's gate, and this process's offline streams behind it."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._driver = device, Driver()
-        self._context = self._driver.context(device.index)
-        self.gate = gate_of(str(device), self._driver.uuid(device.index))
+        self._device, self._runtime = device, open_runtime()
+        self._context = self._runtime.context(device.index)
+        self.gate = gate_of(str(device), self._runtime.uuid(device.index))
         self.marker = np.frombuffer(mmap.mmap(-1, PAGE_BYTES), np.uint32, 1)
         self.marker[0] = 1
         self._offline: dict[float | None, tuple[torch.cuda.Stream, _link.Stream]] = {}
         self._addresses: tuple[int, int] | None = None  # of the word and the marker, on the GPU
+        self._role = _link.Role.PACED  # of an offline stream that has every SM
+        if not isinstance(self._runtime, Driver):
+            return
+        self._driver = self._runtime
         try:
             word = self._driver.share(device.index, self.gate.page.address, PAGE_BYTES)
             marker = self._driver.share(device.index, self.marker.ctypes.data, PAGE_BYTES)
-            self._addresses = word, marker
+            self._addresses, self._role = (word, marker), _link.Role.GATED
         except DeviceError as error:
+            self._role = _link.Role.UNGATED
             logging.getLogger("crosslane").warning(
                 "offline work on %s will have a low priority, but not be suspended: %s",
                 device,
@@ -65,8 +72,7 @@ class Suspension:
         """Hold `setup_lock`."""
         if reserve not in self._offline:
             stream = take_stream(Place(self._device, reserve=reserve))
-            gated = reserve is None and self._addresses is not None
-            role = _link.Role.GATED if gated else _link.Role.UNGATED
+            role = self._role if reserve is None else _link.Role.UNGATED
             self._offline[reserve] = stream, self._turns(stream, role)
         return self._offline[reserve]
 
@@ -74,13 +80,16 @@ class Suspension:
         if self._addresses is None:
             return None
         word, marker = self._addresses
-        gpu = torch.cuda.get_device_properties(self._device)
-        rate = _SM_FLOPS.get((gpu.major, gpu.minor), _OTHER_SM_FLOPS) * gpu.multi_processor_count
         return Slicing(
-            _SLICE_SECONDS * rate / (_FP32_SLOWNESS if precision == "fp32" else 1),
+            self._flops_in(_SLICE_SECONDS, precision),
             lambda: self._capture(write(marker, 1), wait_for(word, 0), write(marker, 0)),
             lambda: self._capture(write(marker, 1)),
         )
+
+    def batch_flops(self, precision: str) -> float:
+        """The most in an offline pass that has no slices."""
+        paced = self._role is _link.Role.PACED
+        return self._flops_in(_BATCH_SECONDS, precision) if paced else math.inf
 
     @contextmanager
     def drained(self) -> Iterator[None]:
@@ -92,9 +101,14 @@ class Suspension:
         with setup_lock:
             yield from _drain(list(self._offline.values()))
 
+    def _flops_in(self, seconds: float, precision: str) -> float:
+        count: int = torch.cuda.get_device_properties(self._device).multi_processor_count
+        rate = capabilities.of(self._device).flops * count
+        return seconds * rate / (_FP32_SLOWNESS if precision == "fp32" else 1)
+
     def _turns(self, stream: torch.cuda.Stream, role: _link.Role) -> _link.Stream:
-        marker = self.marker.ctypes.data
-        return _link.Stream(LIBRARY, self._context, stream.cuda_stream, role, self.gate, marker)
+        path, marker = self._runtime.path, self.marker.ctypes.data
+        return _link.Stream(path, self._context, stream.cuda_stream, role, self.gate, marker)
 
     def _capture(self, *ops: MemoryOp) -> None:
         """Launches are tried before they are captured, when no watchdog would end a wait."""
