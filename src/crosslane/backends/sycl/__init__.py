@@ -1,0 +1,1 @@
+"""The sycl back end. Its kernels are in native/sycl/, and `make sycl` builds them."""

@@ -1,0 +1,24 @@
+"""Every test here that takes `device` runs on the first SYCL device."""
+
+import os
+
+import pytest
+
+from crosslane.backends.sycl.backend import SyclBackend
+from crosslane.backends.sycl.discovery import find_sycl
+
+
+@pytest.fixture(scope="session")
+def device():
+    first = find_sycl()[0]
+    if first.problem:
+        stop = pytest.fail if os.environ.get("REQUIRE_SYCL") else pytest.skip
+        stop(f"needs SYCL: {first.problem}")
+    return first
+
+
+@pytest.fixture(params=["fp32", "fp16"])
+def backend(request, device):
+    if request.param not in device.precisions:
+        pytest.skip(f"{device.name} has no {request.param}")
+    return SyclBackend(device, request.param)
