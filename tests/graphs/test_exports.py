@@ -51,7 +51,9 @@ class Signals(nn.Module):
 
     def forward(self, signal, extra):
         positions = self.each(self.front(signal).transpose(1, 2))
-        return self.head(torch.cat([positions.mean(1), self.extra(extra)], 1)), positions
+        features = torch.cat([positions.mean(1), self.extra(extra)], 1)
+        units = nn.functional.normalize(features), positions / positions.norm(dim=-1, keepdim=True)
+        return self.head(features), positions, *units
 
 
 SHAPES = {Images: [(3, 18, 14)], Signals: [(2, 10), (4,)]}
@@ -96,6 +98,7 @@ def test_an_export_matches_and_is_fused(exported, kind, opset, device):
         ]
     else:
         assert {"Conv 1x3 + mish", "Linear + gelu_tanh", "Linear + tanh"} <= set(ops)
+        assert ops.count("Norm L2") == 2
 
 
 @pytest.mark.parametrize("kind", SHAPES)

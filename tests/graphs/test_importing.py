@@ -8,7 +8,7 @@ from onnx import TensorProto
 
 import crosslane
 from crosslane.errors import CheckpointError
-from tests.graphs.sketch import Sketch, assert_matches
+from tests.graphs.sketch import Sketch, assert_matches, session
 
 LAST, FIRST = [0, 2, 3, 1], [0, 3, 1, 2]
 
@@ -33,6 +33,10 @@ def spelled_norm(g, x):
     centred = g.Sub(x, g.ReduceMean(x, [1]))
     variance = g.ReduceMean(g.Pow(centred, 2.0), [1])
     return g.Mul(g.Div(centred, g.Sqrt(g.Add(variance, 1e-3))), g.weight(4, 1, 1))
+
+
+def unit(g, x, axes=(1,), bounds=(1e-12,), shape=None):
+    return g.Div(x, g.Expand(g.Clip(g.ReduceL2(x, axes), *bounds), shape or g.Shape(x)))
 
 
 def shuffled(g, x):
@@ -75,6 +79,12 @@ AFTER_A_CONV = {
     ),
     "far bounds": (lambda g, x: g.Clip(x, -1e9, 1e7), None),
     "spelled norm": (spelled_norm, [CONV, "Norm"]),
+    "normalize": (unit, [CONV, "Norm L2"]),
+    "normalize a sample": (lambda g, x: unit(g, x, [1, 2, -1]), [CONV, "Flatten", "Norm L2"]),
+    "normalize a sum, then scale": (
+        lambda g, x: g.batch_norm(unit(g, g.Add(x, g.Relu(x))), 4),
+        [CONV, "Scale + relu", "Norm L2 + residual"],
+    ),
     "view": (lambda g, x: g.linear(viewed(g, x), 120, 3), [CONV, "Flatten", "Linear"]),
     "positions as rows": (as_rows, [CONV, "Linear"]),
     "norm before linear": (
@@ -130,6 +140,27 @@ def test_a_fixed_batch_runs_at_any_size(batch, tmp_path):
         assert model.run({"x": np.ones((7, 4, 5, 6))})[y].shape == (7, 3)
 
 
+@pytest.mark.parametrize("write", [unit, lambda g, x: g.LpNormalization(x)])
+def test_any_length_becomes_one_and_zeros_stay(write, target, tmp_path):
+    """The squares of the short and the long vector are beyond fp16."""
+    g = Sketch()
+    path = g.save(tmp_path, y := write(g, g.input(70)))
+    inputs = {"x": np.float32([[0], [1e-4], [1], [1e4]]) * g.weight(70)}
+    with crosslane.load(path, target.device, target.precision, threads=1) as model:
+        result = model.run(inputs)[y]
+    share = 1e-5 if target.precision == "fp32" else 0.02
+    np.testing.assert_allclose(result, session(path).run(None, inputs)[0], share, share / 100)
+    assert not result[0].any()
+
+
+def test_a_vector_far_shorter_than_eps_is_divided_by_eps(device, tmp_path):
+    g = Sketch()
+    path = g.save(tmp_path, y := unit(g, g.input(70), bounds=[1e-5]))
+    inputs = {"x": 1e-9 * g.weight(2, 70)}
+    with crosslane.load(path, device, "fp32", threads=1) as model:
+        np.testing.assert_allclose(model.run(inputs)[y], session(path).run(None, inputs)[0], 1e-5)
+
+
 MIXING = "it mixes the samples of a batch"
 REFUSED = {
     "mean of the batch": (lambda g, x: g.Sub(x, g.ReduceMean(x, [0])), MIXING),
@@ -142,10 +173,22 @@ REFUSED = {
     "product of two": (lambda g, x: g.MatMul(x, x), "its input 1 must be a constant"),
     "along the width": (lambda g, x: g.linear(x, 6, 2), "pixels and channels to change places"),
     "lone erf": (lambda g, x: g.Mul(g.Erf(x), x), "Erf at erf1: the operator is not supported"),
+    "elu": (lambda g, x: g.Elu(x), "Elu at elu1: the operator is not supported"),
+    "normalize the batch": (lambda g, x: unit(g, x, [0]), MIXING),
+    "normalize the width": (lambda g, x: unit(g, x, [3]), "pixels and channels to change places"),
+    "large eps": (lambda g, x: unit(g, x, bounds=[0.5]), "eps of a normalize must be from 0 to"),
+    "capped length": (lambda g, x: unit(g, x, bounds=[1e-12, 2.0]), "ReduceL2 at"),
+    "another's length": (lambda g, x: g.Div(x, g.ReduceL2(g.Relu(x), [1])), "ReduceL2 at"),
+    "wider length": (lambda g, x: unit(g, x, shape=[2, 1, 1, 1, 1]), "it expands a length"),
     "no stride": (lambda g, x: g.conv(x, 4, 4, strides=[0, 1]), "malformed"),
     "wrong weight": (lambda g, x: g.conv(x, 3, 4), "its weight takes 3 channels, not 4"),
     "nan": (lambda g, x: g.Relu(g.Mul(x, np.nan)), "Mul at mul1: its weights hold NaN"),
     "vast padding": (lambda g, x: g.conv(x, 4, 4, pads=[2**40] * 4), "a sample must have 1 to"),
+    "vast padding and dilation": (
+        lambda g, x: g.conv(g.conv(x, 4, 32), 32, 4, pads=[4000] * 4, dilations=[4000] * 2),
+        "Conv at conv2: with its padding, a sample has over 1,073,741,824 numbers",
+    ),
+    "vast result": (lambda g, x: g.conv(x, 4, 32, pads=[4000] * 4), "a sample must have 1 to"),
     "vast constant": (lambda g, x: g.Add(x, g.ConstantOfShape([2**20] * 2)), "would take over 256"),
     "random": (lambda g, x: g.Add(x, g.RandomNormal(shape=[1])), "RandomNormal at"),
     "only a shape": (lambda g, x: g.Shape(x), "does not depend on any input's numbers"),

@@ -37,6 +37,7 @@ REASONS = {
     "Cast": ("only float32 is computed",),
     "Dropout": ("it is in training mode", "only its first output can be used"),
     "Gemm": BROADCASTS,
+    "LpNormalization": ("only p=2 is supported",),
     "MatMul": ("its weight must be a matrix",),
     "MaxPool": WINDOWS,
     "Pad": ("it may only add a finite constant, around the pixels",),

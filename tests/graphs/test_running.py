@@ -32,6 +32,17 @@ def model(path):
         yield model
 
 
+def test_repr_gives_the_names_and_shapes(tmp_path):
+    g = Sketch()
+    a, b = g.input(2, 3, name="a"), g.input(name="b")
+    path = g.save(tmp_path, g.Relu(b), g.Reshape(a, [-1, 3]))
+    with crosslane.load(path, "reference") as model:
+        assert repr(model).endswith(
+            "model.onnx on reference in fp32: "
+            "a [batch, 2, 3], b [batch] -> relu0 [batch], reshape1 [2 * batch, 3]>"
+        )
+
+
 def assert_same(outputs, wanted):
     assert outputs.keys() == wanted.keys()
     for name, array in wanted.items():

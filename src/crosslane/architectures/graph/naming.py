@@ -13,6 +13,8 @@ def describe(op: Op) -> str:
         name += f" {op.mode.name.lower()}"
     if isinstance(op, Softmax) and op.log:
         name += " + log"
+    if isinstance(op, Norm) and not op.centred:
+        name += " L2"
     if not isinstance(op, Conv | Linear | Scale | Norm):
         return name
     residual, epilogue = ["residual"] if op.residual else [], []

@@ -29,6 +29,7 @@ OPERATORS: dict[str, Callable[[Use], Data]] = {
     "LayerNormalization": rows.layer_norm,
     "LeakyRelu": pointwise.leaky_relu,
     "LogSoftmax": rows.softmax,
+    "LpNormalization": rows.lp_norm,
     "MatMul": rows.matmul,
     "MaxPool": windows.pool,
     "Mul": pointwise.multiply,
@@ -48,7 +49,9 @@ OPERATORS: dict[str, Callable[[Use], Data]] = {
 
 _CHANNELS = {
     **dict.fromkeys(("Conv", "AveragePool", "MaxPool", "GlobalAveragePool", "GlobalMaxPool"), 1),
-    **dict.fromkeys(("MatMul", "LayerNormalization", "Softmax", "LogSoftmax"), -1),
+    **dict.fromkeys(
+        ("MatMul", "LayerNormalization", "LpNormalization", "Softmax", "LogSoftmax"), -1
+    ),
 }
 _KEEP_AXES = {
     *POINTWISE,

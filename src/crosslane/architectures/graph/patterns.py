@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from crosslane.architectures.graph.pointwise import affine
-from crosslane.architectures.graph.rows import normalized
-from crosslane.architectures.graph.tensors import Data
-from crosslane.architectures.graph.uses import Known, Use, Varying, within
+from crosslane.architectures.graph.rows import normalized, unit_length
+from crosslane.architectures.graph.tensors import Data, UnsupportedError
+from crosslane.architectures.graph.uses import Known, Use, Varying, at_batch, at_trial, within
 from crosslane.checkpoints.graph import Array, Node
 from crosslane.program import Activation
 
@@ -73,7 +73,7 @@ class Patterns:
     def ending_at(self, node: Node) -> Match | None:
         if node.op not in ("Mul", "Div"):
             return None
-        if (match := self._activation(node) or self._norm(node)) is None:
+        if (match := self._activation(node) or self._norm(node) or self._unit(node)) is None:
             return None
         source = self._known.get(match.source)  # None after a fault
         if isinstance(source, np.ndarray | Varying):
@@ -119,10 +119,9 @@ class Patterns:
 
         def mean(name: str) -> tuple[str, list[int]]:
             node = made_by(name, "ReduceMean")
-            axes = self._array(node.inputs[1]) if node.inputs[1:] else node.attributes["axes"]
-            if axes is None or not len(axes) or not node.attributes.get("keepdims", 1):
+            if not (axes := self._kept_axes(node)):
                 raise LookupError
-            return node.inputs[0], [int(axis) for axis in axes]
+            return node.inputs[0], axes
 
         def centred(name: str) -> tuple[str, list[int]]:
             x, middle = made_by(name, "Sub").inputs
@@ -148,6 +147,48 @@ class Patterns:
             return normalized(use, x, sorted({within(a, len(x.shape)) for a in axes}), epsilon)
 
         return Match(source, inner, write)
+
+    def _unit(self, last: Node) -> Match | None:
+        """x / expand(clip(length(x), floor)), with or without the Expand and the Clip"""
+        source, name = last.inputs
+        inner: dict[str, Node] = {}
+        for op in ("Expand", "Clip", "ReduceL2"):
+            if (node := self._makers.get(name)) and node.op == op and node.inputs:
+                inner[op], name = node, node.inputs[0]
+        if last.op != "Div" or "ReduceL2" not in inner or name != source:
+            return None
+        axes, floor = self._kept_axes(inner["ReduceL2"]), self._floor(inner.get("Clip"))
+        if not axes or floor is None:
+            return None
+
+        def write(use: Use, x: Data) -> Data:
+            if "Expand" in inner and not self._fits(inner["Expand"].inputs[1], x, use.batches):
+                raise UnsupportedError("it expands a length to a shape that is not its tensor's")
+            return unit_length(use, x, sorted({within(a, len(x.shape)) for a in axes}), floor)
+
+        return Match(source, list(inner.values()), write)
+
+    def _kept_axes(self, node: Node) -> list[int]:
+        """Those that a reduction names, if it keeps them."""
+        axes = self._array(node.inputs[1]) if node.inputs[1:] else node.attributes.get("axes")
+        keeps = node.attributes.get("keepdims", 1)
+        return [int(axis) for axis in axes] if keeps and axes is not None else []
+
+    def _floor(self, clip: Node | None) -> float | None:
+        """Its lower bound, if that is a constant and it has no upper one."""
+        if clip is None:
+            return 0
+        if any(clip.inputs[2:]) or "max" in clip.attributes:
+            return None
+        return self._scalar(clip.inputs[1]) if clip.inputs[1:] else clip.attributes.get("min")
+
+    def _fits(self, name: str, x: Data, batches: tuple[int, ...]) -> bool:
+        """Whether that shape broadcasts to the shape of `x`, at every size of batch."""
+        shape = self._known.get(name)
+        return isinstance(shape, np.ndarray | Varying) and all(
+            np.broadcast_shapes(at_trial(shape, trial).tolist(), whole) == whole
+            for trial, whole in enumerate(at_batch(x, batch) for batch in batches)
+        )
 
     def _array(self, name: str) -> Any:
         known = self._known.get(name)

@@ -10,6 +10,8 @@ from crosslane.architectures.graph.uses import Use
 from crosslane.checkpoints.graph import Array
 
 _NOT_MATRIX = "its weight must be a matrix"
+_MOST_FLOOR = 1e-5
+_LEAST_EPSILON = 1e-36  # a normal float32, so that a row of zeros stays zeros
 
 
 def matmul(use: Use) -> Data:
@@ -44,6 +46,25 @@ def normalized(use: Use, x: Data, axes: Sequence[int], epsilon: float) -> Tensor
     x = use.writer.along(x, axes).tensor
     ones = np.ones(x.value.width, np.float32)
     return x.of(use.writer.norm(x.value, ones, np.zeros_like(ones), epsilon))
+
+
+def lp_norm(use: Use) -> Data:
+    if use.get("p", 2) != 2:
+        raise UnsupportedError("only p=2 is supported")
+    return unit_length(use, use.data(), [use.axis(use.get("axis", -1))], 0)
+
+
+def unit_length(use: Use, x: Data, axes: Sequence[int], floor: float) -> Tensor:
+    """x / hypot(length, floor), which stands for x / max(length, floor) if the floor is small.
+
+    A Norm sums its squares in fp32 on any lane, so fp16 loses neither them nor the floor.
+    """
+    if not 0 <= floor <= _MOST_FLOOR:
+        raise UnsupportedError(f"the eps of a normalize must be from 0 to {_MOST_FLOOR:g}")
+    x = use.writer.along(x, axes).tensor
+    width = x.value.width
+    weight, epsilon = np.full(width, width**-0.5, np.float32), floor**2 / width
+    return x.of(use.writer.rms_norm(x.value, weight, max(epsilon, _LEAST_EPSILON)))
 
 
 def _product(use: Use, weight: Array) -> Tensor:

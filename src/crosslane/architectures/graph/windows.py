@@ -26,6 +26,7 @@ from crosslane.program import Pooling, Value, Window
 _DIMENSIONS = "only 1-D and 2-D are supported"
 _PADDING = "it may only add a finite constant, around the pixels"
 _MOST_TAPS = 2**28  # over all of a sample's pixels
+_MOST_PADDED = 2**30  # numbers of a sample, which kernels index in 32 bits
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,7 @@ def conv(use: Use) -> Data:
             x = ordered
         else:
             raise UnsupportedError(LAYOUT)
+    require_size(*window.over(x.value.grid), len(weight))
     value = use.writer.conv(x.value, weight, use.optional(2), window, groups=groups)
     return image.result(value, ramp(value.width))
 
@@ -196,7 +198,10 @@ def _window(use: Use, image: _Image, sizes: Sequence[int]) -> Window:
         raise ValueError(f"there is no auto_pad {auto!r}")
     top, left, bottom, right = padding = image.padding(pads)
     height, width = image.tensor.value.grid
-    require_size(height + abs(top) + abs(bottom), width + abs(left) + abs(right))
+    padded = height + abs(top) + abs(bottom), width + abs(left) + abs(right)
+    require_size(*padded)
+    if math.prod(padded) * image.tensor.value.width > _MOST_PADDED:
+        raise UnsupportedError(f"with its padding, a sample has over {_MOST_PADDED:,} numbers")
     return Window(image.pair(sizes, 1), image.pair(strides, 1), padding, image.pair(dilations, 1))
 
 

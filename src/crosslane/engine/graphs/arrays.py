@@ -36,6 +36,11 @@ class Ports:
             is_run = (np.diff(columns) == 1).all()
             self._columns[output] = slice(columns[0], columns[-1] + 1) if is_run else columns
 
+    def __str__(self) -> str:
+        inputs = (f"{name} {_batched(shape)}" for name, shape in self._shapes.items())
+        outputs = (f"{name} {_batched(x.shape[1:], len(x))}" for name, x in self._outputs.items())
+        return f"{', '.join(inputs)} -> {', '.join(outputs)}"
+
     def checked(self, inputs: object) -> tuple[Arrays, int]:
         """Also gives the count of samples."""
         if not isinstance(inputs, Mapping) or inputs.keys() != self._shapes.keys():
@@ -99,11 +104,17 @@ class Ports:
                 'astype("float32"), and scale it as the model expects'
             )
         if not array.ndim or array.shape[1:] != self._shapes[name]:
-            wanted = ", ".join(["batch", *map(str, self._shapes[name])])
+            wanted = _batched(self._shapes[name])
             raise InputError(
-                f"the input {name!r} must have the shape [{wanted}], not {list(array.shape)}"
+                f"the input {name!r} must have the shape {wanted}, not {list(array.shape)}"
             )
         return array
+
+
+def _batched(shape: tuple[int, ...], rows: int = 1) -> str:
+    """Each sample has so many rows on the first axis."""
+    first = "batch" if rows == 1 else f"{rows} * batch"
+    return f"[{', '.join([first, *map(str, shape)])}]"
 
 
 def _first_not_finite(rows: Floats) -> int | None:

@@ -44,7 +44,8 @@ class GraphModel(Model):
         return {}
 
     def __repr__(self) -> str:
-        return f"<crosslane.Model {self._deployment.name} on {self.device} in {self.precision}>"
+        name = self._deployment.name
+        return f"<crosslane.Model {name} on {self.device} in {self.precision}: {self._ports}>"
 
     async def _run(self, inputs: object, timeout: object, priority: object) -> dict[str, Floats]:
         if self._closed:
