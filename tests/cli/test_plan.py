@@ -82,7 +82,7 @@ def test_mistakes_are_found_before_the_model_loads(cli, arguments, message):
 
 def test_a_plot_without_matplotlib_names_the_extra(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
-    assert "crosslane[plot]" in cli("plan", "./no-model", "--plot", "a.png").refusal
+    assert ".[plot]" in cli("plan", "./no-model", "--plot", "a.png").refusal
     assert list(Path().iterdir()) == []
 
 

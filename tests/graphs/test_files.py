@@ -95,7 +95,7 @@ def test_what_stops_a_load_is_named(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="quantize is not for ONNX files"):
         crosslane.load(path, "reference", quantize="q8_0")
     monkeypatch.setitem(sys.modules, "onnx", None)
-    assert 'pip install "crosslane[onnx]"' in refusal(path)
+    assert 'pip install ".[onnx]"' in refusal(path)
 
 
 def varied():

@@ -185,4 +185,4 @@ def test_without_pillow_the_way_to_get_it_is_given(seeing):
     )
     command = [sys.executable, "-c", script, os.fspath(seeing()), "reference"]
     last = subprocess.run(command, capture_output=True, text=True, check=False).stderr.splitlines()
-    assert last[-1].endswith("need Pillow; run: pip install 'crosslane[vision]'")
+    assert last[-1].endswith("need Pillow; run: pip install '.[vision]'")

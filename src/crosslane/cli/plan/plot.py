@@ -37,7 +37,7 @@ def open_plot(path: Path) -> Iterator[Callable[[Report], None]]:
     except ImportError as error:
         raise OutputError(
             f"cannot write {path}: a plot needs matplotlib ({error}); "
-            'install the plot extra, as in pip install "crosslane[plot]"'
+            'install the plot extra, as in pip install ".[plot]"'
         ) from None
 
     with open_destination(path, None) as file:

@@ -25,7 +25,7 @@ def open_graph(
     except ImportError as error:
         raise CheckpointError(
             f"cannot load {name}: an ONNX file needs the onnx package ({error}); "
-            'install the onnx extra, as in pip install "crosslane[onnx]"'
+            'install the onnx extra, as in pip install ".[onnx]"'
         ) from None
     from crosslane.architectures.graph.importing import import_graph
     from crosslane.checkpoints.graph import read_graph

@@ -17,7 +17,7 @@ from crosslane.program import Batch, Floats
 def require_pillow(name: str) -> None:
     if find_spec("PIL") is None:
         raise CheckpointError(
-            f"{name} takes images, which need Pillow; run: pip install 'crosslane[vision]'"
+            f"{name} takes images, which need Pillow; run: pip install '.[vision]'"
         )
 
 
