@@ -6,6 +6,7 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 
+add_subdirectory(native/amd)
 add_subdirectory(native/cpu)
 add_subdirectory(native/guest)
 

@@ -7,6 +7,8 @@ import sys
 from typing import NoReturn
 
 from crosslane.cli.terminal import say
+from crosslane.engine.arguments import fraction
+from crosslane.preemption.amd.guest_setup import amd_variables
 from crosslane.preemption.guest_setup import environment_for
 
 # An exec resets handlers, but a signal that is ignored stays so.
@@ -18,7 +20,9 @@ def run(command: list[str], reserve: float | None = None) -> NoReturn:
     program = command[0]
     if not program:
         _refuse("''", FileNotFoundError())
-    environment = environment_for(program)
+    if reserve is not None:
+        fraction("--reserve", reserve, 0.01, 0.5)
+    environment = environment_for(program) | amd_variables(reserve)
     before = {number: signal.signal(number, signal.SIG_DFL) for number in _IGNORED_BY_PYTHON}
     try:
         os.execvpe(program, command, environment)

@@ -1,4 +1,4 @@
-"""Making this process a guest, whose CUDA work yields to any server's online lanes."""
+"""Making this process a guest, whose GPU work yields to any server's online lanes."""
 
 import ctypes
 import logging
@@ -10,8 +10,8 @@ from contextvars import ContextVar
 from functools import cache
 
 from crosslane.preemption import guest_setup
+from crosslane.preemption.amd.guest import watcher
 
-_STARTED_AS_GUEST = os.environ.get(guest_setup.GUEST_VARIABLE) == "1"
 # The blocks that a thread or a task has been in. A task's copy can outlast them.
 _entered: ContextVar[frozenset[object]] = ContextVar("crosslane_offline", default=frozenset())
 _open: set[object] = set()
@@ -37,7 +37,7 @@ def offline() -> Iterator[None]:
 
 def is_guest() -> bool:
     """Whether `crosslane offline` started this process, or the caller is inside `offline()`."""
-    return _STARTED_AS_GUEST or (bool(_open) and not _entered.get().isdisjoint(_open))
+    return guest_setup.STARTED_AS_GUEST or (bool(_open) and not _entered.get().isdisjoint(_open))
 
 
 def exempt(stream: int) -> None:
@@ -58,6 +58,7 @@ class _Blocks:
         with self._lock:
             if self._count == 0:
                 problem = _library().crosslane_guest_start(_cupti_paths())
+                watcher.turn(on=True)
             self._count += 1
         if problem is not None and guest_setup.has_gpu():
             _warn_once(os.fsdecode(problem))
@@ -67,6 +68,7 @@ class _Blocks:
             self._count -= 1
             if self._count == 0:
                 _library().crosslane_guest_stop()
+                watcher.turn(on=False)
 
     def _renew_lock(self) -> None:
         self._lock = threading.Lock()

@@ -9,6 +9,7 @@ from pathlib import Path
 from crosslane.preemption import _gate
 
 GUEST_VARIABLE = "CROSSLANE_GUEST"
+STARTED_AS_GUEST = os.environ.get(GUEST_VARIABLE) == "1"
 UNGATED = "this program's GPU work will not yield to online queries"
 
 _LIBRARY = "libcrosslane_guest.so"
