@@ -34,11 +34,8 @@ void multiply_vectors(sycl::queue& queue, const float* x, size_t rows, Blocks we
     handler.parallel_for(sycl::nd_range<2>(all, {parts, kPanel}), [=](sycl::nd_item<2> item) {
       const size_t part = item.get_local_id(0), lane = item.get_local_id(1);
       const size_t panel = item.get_group(0), top = item.get_group(1) * kRows;
-      // All have the same count. Intel's CPU compiler keeps the kernel scalar if it has no
-      // sub-group.
-      const size_t count = sycl::group_broadcast(item.get_sub_group(), weight.count);
-      float sums[kRows][2] = {};  // two chains, so that one multiply need not wait for the last
-      for (size_t block = part; block < count; block += parts) {
+      float sums[kRows] = {};
+      for (size_t block = part; block < size_t(weight.count); block += parts) {
         weight.expand(panel, lane, block, [&](int at, const float* eight) {
 #pragma unroll
           for (int row = 0; row < kRows; ++row) {
@@ -46,13 +43,13 @@ void multiply_vectors(sycl::queue& queue, const float* x, size_t rows, Blocks we
             const auto from =
                 static_cast<const float*>(__builtin_assume_aligned(x + index * kBlock, 16));
 #pragma unroll
-            for (int i = 0; i < 8; ++i) sums[row][i % 2] += from[at + i] * eight[i];
+            for (int i = 0; i < 8; ++i) sums[row] += from[at + i] * eight[i];
           }
         });
       }
 #pragma unroll
       for (int row = 0; row < kRows; ++row) {
-        shared[(part * kRows + row) * kPanel + lane] = sums[row][0] + sums[row][1];
+        shared[(part * kRows + row) * kPanel + lane] = sums[row];
       }
       sycl::group_barrier(item.get_group());
       const size_t column = panel * kPanel + lane;
@@ -77,7 +74,7 @@ Launch quantized_linear(const Arguments& a) {
       const auto left = [=](size_t row, size_t k) { return x.load(row, k); };
       multiply(queue, rows, weight.rows, x.width, left, Decoded{weight}, epilogue);
     } else {
-      const auto vectors = rows == 1 ? multiply_vectors<1> : multiply_vectors<4>;
+      const auto vectors = rows == 1 ? multiply_vectors<1> : rows == 2 ? multiply_vectors<2> : multiply_vectors<4>;
       vectors(queue, static_cast<const float*>(x.data), rows, weight, parts, epilogue);
     }
   };
