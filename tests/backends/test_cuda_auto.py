@@ -8,7 +8,9 @@ pytest.importorskip("triton")
 import crosslane
 from crosslane import backends
 from crosslane.backends import Device, backends_for, open_backends
+from crosslane.backends.cuda import untried
 from crosslane.backends.cuda.backend import CudaBackend
+from crosslane.backends.cuda.discovery import Build
 from crosslane.program import Builder, Stored
 from tests.backends import op_table
 from tests.tiny_decoders import save_decoder
@@ -30,6 +32,7 @@ NEW_OPS = {
 @pytest.fixture(autouse=True)
 def _with_a_gpu(monkeypatch):
     monkeypatch.setattr(backends, "find_gpus", lambda: [GPU])
+    monkeypatch.setattr(untried, "torch_build", lambda: Build(cuda=13))
 
 
 def program_with(op):
@@ -56,6 +59,14 @@ def test_an_encoder_keeps_the_gpu_and_fp16(caplog):
     (encoder,) = (case for case in op_table.CASES if case.name == "encoder-64")
     assert chosen(encoder.program())["cuda:0"] == "fp16"
     assert not caplog.text
+
+
+def test_an_amd_gpu_gets_a_model_only_if_it_is_named(caplog, monkeypatch):
+    monkeypatch.setattr(untried, "torch_build", lambda: Build(hip=7))
+    (encoder,) = (case for case in op_table.CASES if case.name == "encoder-64")
+    assert list(chosen(encoder.program(), "cuda")) == ["cuda:0"]
+    assert list(chosen(encoder.program())) == ["cpu"]
+    assert "cuda:0 is left out" in caplog.text
 
 
 def test_a_decoder_gets_bf16_unless_a_precision_is_named():

@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 pytest.importorskip("triton")
 
 from crosslane import CrosslaneError, kernels
-from crosslane.backends.cuda.own import calls, capturing, checking
+from crosslane.backends.cuda.driver import Driver
+from crosslane.backends.cuda.own import calls, checking
 from tests.own_kernels import samples
 from tests.own_kernels.samples import beside, plain, spoiled
 
@@ -101,7 +102,7 @@ def test_work_that_a_graph_does_not_hold_is_rejected(monkeypatch):
 def test_a_rehearsal_always_ends_its_capture(fails):
     made = []
 
-    class Rehearser(capturing._Rehearser):
+    class Rehearser(Driver):
         def __init__(self):
             pass
 

@@ -6,17 +6,19 @@ Once the tests marked `gpu` pass on hardware, delete this file and its use in `b
 import logging
 
 from crosslane.backends.base import Backend
+from crosslane.backends.cuda.discovery import torch_build
 from crosslane.program import Attention, Linear, Lookup, Norm, Op, Pick, Program, Rope, Stored
 
 
 def without_gpus_if_untried(program: Program, backends: list[Backend]) -> list[Backend]:
-    if not (program.paged or program.form or any(map(_is_untried, program.ops))):
+    is_amd = torch_build().hip is not None  # where nothing has run
+    if not (is_amd or program.paged or program.form or any(map(_is_untried, program.ops))):
         return backends
     gpus = [backend for backend in backends if backend.device.startswith("cuda")]
     for gpu in gpus:
         logging.getLogger("crosslane").warning(
-            "%s is left out: the kernels for this model have not been run on a GPU yet; to opt "
-            'in, name the device (device="cuda", or --device cuda)',
+            "%s is left out: the kernels for this model have not been run on such a GPU yet; to "
+            'opt in, name the device (device="cuda", or --device cuda)',
             gpu.device,
         )
     return [backend for backend in backends if backend not in gpus]
