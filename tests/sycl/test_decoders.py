@@ -42,7 +42,7 @@ def test_weights_equal_the_gguf_packages(exact, monkeypatch, format_):
 def test_what_quantized_weights_multiply_is_not_rounded(exact, format_):
     """So the table's looser bound is not needed. The rows cross from one kernel to the next."""
     case = Case("unrounded", partial(op_table.quantized_case, 1280, [(75, format_)]))
-    op_table.check(case, exact, [(65,), (1,), (2,), (7,), (16,), (17,)])
+    op_table.check(case, exact, [(65,), (1,), (2,), (7,), (32,), (33,)])
 
 
 @pytest.mark.parametrize(
