@@ -106,6 +106,17 @@ def test_a_queue_that_fails_holds_up_no_other_and_is_tried_once_a_tick(world, kf
     assert kfd.suspended() == [first, failing, last]
 
 
+def test_a_new_queue_with_an_old_id_starts_afresh(world, kfd):
+    queues = [kfd.create(A), kfd.create(RESERVED)]
+    world.hold(A)
+    world.step()
+    for queue in queues:
+        kfd.library.fake_destroy(queue)
+    assert [kfd.create(A), kfd.create(RESERVED)] == queues
+    world.step(POLL)
+    assert (kfd.suspended(), kfd.queues[queues[1]].units) == (queues[:1], 40)
+
+
 def test_a_dead_servers_lease_runs_out(world, kfd):
     queue = kfd.create(A)
     world.hold(A)
