@@ -21,7 +21,6 @@ enum class Op : uint32_t {
 constexpr uint64_t kQueueIsNew = 1ull << 30, kRuntimeChanged = 1ull << 47;  // exceptions
 constexpr uint32_t kIdError = 1u << 30, kIdInvalid = 1u << 31;              // set in a queue's id
 constexpr uint32_t kCompute = 0, kComputeAql = 2;                           // types of queue
-constexpr uint32_t kRuntimeOff = 0;
 
 struct Version {
   uint32_t major, minor;

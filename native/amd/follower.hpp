@@ -76,8 +76,11 @@ class Follower {
     uint32_t slots = 0;
     for (const QueueEntry& entry : entries) {
       if (entry.gpu_id != gpu.setup.id) continue;
-      const bool is_new = entry.exceptions & kQueueIsNew || !known.contains(entry.id);
-      Queue& queue = gpu.queues[entry.id] = is_new ? Queue{} : known.at(entry.id);
+      const auto old = known.find(entry.id);
+      const bool is_new = entry.exceptions & kQueueIsNew || old == known.end();
+      Queue& queue = gpu.queues[entry.id] = is_new ? Queue{} : old->second;
+      // Either its id has been used again, or it is called new twice and we have suspended it.
+      if (is_new && old != known.end() && old->second.last != Op::kResume) queue.last.reset();
       if (has_work(entry, queue) || is_new) gpu.busy_until = now + kLinger;
       if (!gpu.setup.units || (entry.type != kCompute && entry.type != kComputeAql)) continue;
       if (is_new) kfd_.confine(entry.id, gpu.setup.units);

@@ -42,8 +42,9 @@ class Kfd {
   Kfd(const Kfd&) = delete;
   ~Kfd() {
     if (is_enabled_ && process_ == getpid()) {
-      // A runtime that starts just now would wait for ever, so it is answered in advance.
-      if (runtime_is_waiting() || !has_runtime_) let_runtime_go();
+      // A runtime that starts or ends just now would wait for ever, so it is answered in advance.
+      // The driver keeps an answer that is not needed, and a later wait is then skipped.
+      let_runtime_go();
       DebugTrap args = trap(Op::kDisable);
       call(kDebugTrap, args);
     }
@@ -66,7 +67,8 @@ class Kfd {
     if (runtime_is_waiting()) let_runtime_go();
   }
 
-  // A queue is reported as new once, and cannot be suspended before that.
+  // A queue cannot be suspended before it has been reported as new. One that is listed while it is
+  // being made is reported so twice.
   std::vector<QueueEntry> queues() {
     std::set<uint32_t> fresh;
     for (std::vector<QueueEntry> entries(64);;) {
@@ -80,7 +82,6 @@ class Kfd {
       }
       if (!is_whole) continue;
       for (QueueEntry& entry : entries) entry.exceptions |= fresh.count(entry.id) * kQueueIsNew;
-      has_runtime_ |= !entries.empty();
       return entries;
     }
   }
@@ -96,7 +97,9 @@ class Kfd {
       if (error == EPERM && queues().empty()) {  // the runtime has just ended
         for (uint32_t& id : part) id |= kIdInvalid;
       } else if (error == EPERM) {
-        throw std::runtime_error("the ROCm runtime has not registered with KFD; update ROCm");
+        throw std::runtime_error(
+            "KFD will not suspend its queues. Either a GPU older than the MI200 and RDNA 3 already "
+            "has a guest or a debugger, or the ROCm runtime has not registered; update ROCm");
       } else {
         check(error, op == Op::kSuspend ? "suspend the queues" : "resume the queues");
       }
@@ -133,7 +136,6 @@ class Kfd {
     }
     check(error, "start a debug session");
     is_enabled_ = true;
-    has_runtime_ = info.state != kRuntimeOff;
   }
 
   bool runtime_is_waiting() {
@@ -166,7 +168,7 @@ class Kfd {
   const int file_;
   const pid_t process_ = getpid();
   int news_[2] = {-1, -1};
-  bool is_enabled_ = false, has_runtime_ = false;
+  bool is_enabled_ = false;
 };
 
 }  // namespace crosslane::amd

@@ -22,6 +22,8 @@ class Watcher {
   }
 
  private:
+  static constexpr double kLongestPause = 0.5;  // seconds between searches
+
   void run(const Setup& setup) {
     sigset_t all;
     sigfillset(&all);
@@ -29,13 +31,23 @@ class Watcher {
     prctl(PR_SET_NAME, "crosslane-amd");
     prctl(PR_SET_TIMERSLACK, 1000);  // nanoseconds; the default would add half to each poll
     try {
-      while (!is_ending_) {
-        if (const auto kfd = Kfd::attach(setup.device)) return follow(*kfd, setup);
-        std::this_thread::sleep_for(std::chrono::duration<double>(Follower::kTick));
-      }
+      if (const auto kfd = await_runtime(setup)) follow(*kfd, setup);
     } catch (const std::exception& error) {
       ungated.say(error.what());
     }
+  }
+
+  // A search reads every open file's name, and a forked data loader has many and never uses a GPU.
+  // So searches are spaced to take about a hundredth of the time.
+  std::unique_ptr<Kfd> await_runtime(const Setup& setup) {
+    for (double next = 0; !is_ending_;) {
+      if (const double start = now(); start >= next) {
+        if (auto kfd = Kfd::attach(setup.device)) return kfd;
+        next = start + std::min(100 * (now() - start), kLongestPause);
+      }
+      std::this_thread::sleep_for(std::chrono::duration<double>(Follower::kTick));
+    }
+    return nullptr;
   }
 
   void follow(Kfd& kfd, const Setup& setup) {

@@ -30,7 +30,6 @@ SAME(kIdError, uint32_t(KFD_DBG_QUEUE_ERROR_MASK));
 SAME(kIdInvalid, uint32_t(KFD_DBG_QUEUE_INVALID_MASK));
 SAME(kCompute, KFD_IOC_QUEUE_TYPE_COMPUTE);
 SAME(kComputeAql, KFD_IOC_QUEUE_TYPE_COMPUTE_AQL);
-SAME(kRuntimeOff, DEBUG_RUNTIME_STATE_DISABLED);
 
 SAME(sizeof(Version), sizeof(kfd_ioctl_get_version_args));
 FIELD(Version, major, kfd_ioctl_get_version_args, major_version);

@@ -17,6 +17,7 @@ from tests.amd.fakes.driver import COMPUTE, SDMA, Driver
 FAKES = Path(__file__).with_name("fakes")
 TICK, POLL, LEASE, LINGER = 0.02, 0.0001, 0.1, 2
 A, B, RESERVED, UNKNOWN = 11, 22, 33, 44  # GPUs
+STEPS = 40  # of a random history, which has no more queues than that
 
 
 @pytest.fixture(scope="module")
@@ -108,13 +109,27 @@ def test_a_queue_that_fails_holds_up_no_other_and_is_tried_once_a_tick(world, kf
 
 def test_a_new_queue_with_an_old_id_starts_afresh(world, kfd):
     queues = [kfd.create(A), kfd.create(RESERVED)]
-    world.hold(A)
+    lower = world.hold(A)
     world.step()
     for queue in queues:
         kfd.library.fake_destroy(queue)
+    assert kfd.suspended() == queues[:1]  # its destruction waits
+    lower()
+    world.step(POLL)
     assert [kfd.create(A), kfd.create(RESERVED)] == queues
+    world.hold(A)
     world.step(POLL)
     assert (kfd.suspended(), kfd.queues[queues[1]].units) == (queues[:1], 40)
+
+
+def test_a_queue_that_is_announced_after_its_suspension_is_resumed(world, kfd):
+    queue, lower = kfd.create(A), world.hold(A)
+    world.step()
+    assert kfd.suspended() == [queue]
+    kfd.library.fake_announce(queue)
+    lower()
+    world.step(POLL)
+    assert kfd.suspended() == []
 
 
 def test_a_dead_servers_lease_runs_out(world, kfd):
@@ -179,6 +194,13 @@ def test_the_runtime_may_end_in_the_middle_of_a_step(world, kfd):
     assert kfd.library.fake_take_answer()
 
 
+def test_a_session_that_ends_answers_a_runtime_that_a_new_queue_hides(world, kfd):
+    kfd.create(A)
+    assert kfd.library.fake_set_runtime(0)
+    kfd.library.detach()
+    assert kfd.library.fake_take_answer()
+
+
 def test_whatever_happens_the_queues_follow_the_gates(kfd):
     gated = st.sampled_from([A, B])
 
@@ -206,6 +228,11 @@ def test_whatever_happens_the_queues_follow_the_gates(kfd):
                 kfd.library.fake_destroy(self.live.pop(which % len(self.live)))
             else:
                 kfd.queues[self.live[which % len(self.live)]].failures = 2
+
+        @precondition(lambda self: self.live)
+        @rule()
+        def announce(self):
+            kfd.library.fake_announce(self.live[-1])
 
         @rule(interrupts=st.integers(0, 3), is_broken=st.booleans())
         def disturb(self, interrupts, is_broken):
@@ -240,11 +267,12 @@ def test_whatever_happens_the_queues_follow_the_gates(kfd):
             """Once the driver is well again, one tick puts everything right."""
             kfd["broken_runlist"] = 0
             queues = {number: kfd.queues[number] for number in self.live}
-            for queue in queues.values():
+            for queue in kfd.queues[:STEPS]:
                 queue.failures = 0
             self.world.step(TICK + POLL)
             up = [gpu for gpu, page in self.world.pages.items() if page.word]
             assert self.suspended() == {number for number in queues if queues[number].gpu in up}
+            assert all(queue.gpu in up for queue in kfd.queues[:STEPS] if queue.dying)
             for queue in queues.values():
                 assert queue.units == (40 if (queue.gpu, queue.type) == (RESERVED, COMPUTE) else 0)
             calls = kfd["suspends"], kfd["resumes"]
@@ -255,6 +283,6 @@ def test_whatever_happens_the_queues_follow_the_gates(kfd):
             return {number for number in self.live if kfd.queues[number].suspended}
 
     chosen = settings(
-        max_examples=100, stateful_step_count=40, derandomize=True, deadline=None, database=None
+        max_examples=100, stateful_step_count=STEPS, derandomize=True, deadline=None, database=None
     )
     run_state_machine_as_test(Machine, settings=chosen)

@@ -9,6 +9,7 @@ SDMA, COMPUTE = 1, 2
 class Queue(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_int) for name in ["gpu", "type", "suspended", "failures", "units"]),
+        ("dying", ctypes.c_int),
         *((name, ctypes.c_uint64) for name in ["exceptions", "written", "read"]),
     )
 

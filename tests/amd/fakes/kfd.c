@@ -20,13 +20,14 @@
 enum { QUEUES = 2048, SDMA = 1 };
 
 struct queue {
-  int gpu, type, suspended, failures, units;  // no gpu: no queue
+  int gpu, type, suspended, failures, units, dying;  // no gpu: no queue
   uint64_t exceptions, written, read;
 };
 
 // Tests read and set these. A misuse is a call that a correct caller could have known to be wrong.
 struct queue fake_queues[QUEUES];
 int fake_minor = 17, fake_no_scheduler, fake_interrupts, fake_broken_runlist, fake_broken;
+int fake_no_debug_vmid;  // as on a chip with one set of debug registers, which another process has
 int fake_debugged, fake_misuses, fake_suspends, fake_resumes;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -41,12 +42,17 @@ static void raise_event(uint64_t* status, uint64_t event) {
   if (fake_debugged && subscribed & event && write(event_file, ".", 1) < 0) misuse(0);
 }
 
+static void set_suspended(struct queue* queue, int suspended) {
+  queue->suspended = suspended;
+  if (queue->dying && !suspended) *queue = (struct queue){0};
+}
+
 static void resume_all(void) {
-  for (int id = 0; id < QUEUES; ++id) fake_queues[id].suspended = 0;
+  for (int id = 0; id < QUEUES; ++id) set_suspended(&fake_queues[id], 0);
 }
 
 static int move(int suspend, uint32_t* ids, uint32_t count, uint64_t clear) {
-  if (!runtime) return -EPERM;
+  if (!runtime || fake_no_debug_vmid) return -EPERM;
   if (fake_broken) return -EIO;
   if (count > 1024 || (suspend && !ids)) return misuse(EINVAL);
   ++*(suspend ? &fake_suspends : &fake_resumes);
@@ -55,14 +61,15 @@ static int move(int suspend, uint32_t* ids, uint32_t count, uint64_t clear) {
   for (uint32_t i = 0; i < count; ++i) {
     if (ids[i] & (ERROR | INVALID)) misuse(0);
     struct queue* queue = ids[i] < QUEUES ? &fake_queues[ids[i]] : NULL;
-    if (!queue || !queue->gpu || queue->gpu == stopped_gpu || (suspend && queue->exceptions & NEW)) {
+    if (!queue || !queue->gpu || queue->gpu == stopped_gpu ||
+        (suspend && !queue->suspended && queue->exceptions & NEW)) {
       ids[i] |= INVALID;
     } else if (queue->failures) {  // the driver gives up on the rest of that GPU's queues
       --queue->failures;
       ids[i] |= ERROR | INVALID;
       stopped_gpu = queue->gpu;
     } else {
-      queue->suspended = suspend;
+      set_suspended(queue, suspend);
       queue->exceptions &= ~clear;
       if (fake_broken_runlist) ids[i] |= ERROR;  // though it is marked as moved
       moved += !fake_broken_runlist;
@@ -126,11 +133,16 @@ static int debug_trap(void* args) {
       event_file = -1;
       exceptions = fake_debugged = 0;
       return 0;
-    case 2: return answers += !!(U64(8) & RUNTIME), 0;
-    case 6: return move(1, (uint32_t*)U64(16), U32(24), U64(8));
-    case 7: return move(0, (uint32_t*)U64(8), U32(16), 0);
-    case 11: return query(args);
-    case 13: return snapshot(args);
+    case 2:
+      return answers += !!(U64(8) & RUNTIME), 0;
+    case 6:
+      return move(1, (uint32_t*)U64(16), U32(24), U64(8));
+    case 7:
+      return move(0, (uint32_t*)U64(8), U32(16), 0);
+    case 11:
+      return query(args);
+    case 13:
+      return snapshot(args);
   }
   return misuse(EINVAL);
 }
@@ -227,8 +239,17 @@ int fake_create(int gpu, int type, int packets) {
   return id;
 }
 
+// The driver marks a queue as new as it makes it, and again after letting go of the process's lock.
+void fake_announce(int id) {
+  pthread_mutex_lock(&lock);
+  raise_event(&fake_queues[id].exceptions, NEW);
+  pthread_mutex_unlock(&lock);
+}
+
+// Destroying a suspended queue waits until it is resumed.
 void fake_destroy(int id) {
   pthread_mutex_lock(&lock);
-  fake_queues[id] = (struct queue){0};
+  fake_queues[id].dying = 1;
+  set_suspended(&fake_queues[id], fake_queues[id].suspended);
   pthread_mutex_unlock(&lock);
 }
