@@ -169,6 +169,7 @@ def test_a_gpu_with_the_processs_own_lanes_is_spared(start, hold, uuids):
         ("minor", 12, "KFD 1.12 cannot suspend queues"),
         ("debugged", 1, "a GPU debugger is attached"),
         ("no_scheduler", 1, "hardware scheduling is off"),
+        ("no_debug_vmid", 1, "already has a guest or a debugger"),
         ("broken", 1, "could not suspend the queues: Input/output error"),
     ],
 )
@@ -214,7 +215,7 @@ def test_without_an_amd_gpu_nothing_is_set(monkeypatch, tmp_path, caplog):
 @settings(derandomize=True, max_examples=60, deadline=None)
 @given(st.integers(2, 60), st.sampled_from([1, 4, 8]), st.booleans(), st.floats(0.01, 0.5))
 def test_a_reserve_is_rounded_up_to_whole_steps(steps, xccs, has_pairs, share):
-    step, target = xccs * (1 + has_pairs), "gfx1100" if has_pairs else "gfx942"
+    step, target = xccs * (1 + has_pairs), "gfx1201" if has_pairs else "gfx942"
     gpu = Gpu(2, A, target, compute_units=steps * step, xccs=xccs, slots_per_xcc=24)
     units, slots = guest_setup.allowance(gpu, share)
     assert units > 0 == units % step
@@ -222,9 +223,25 @@ def test_a_reserve_is_rounded_up_to_whole_steps(steps, xccs, has_pairs, share):
     assert -1e-6 <= (1 - share) * 24 - slots < 1
 
 
-def test_a_gpu_that_is_not_counted_cannot_be_reserved():
-    with pytest.raises(InputError, match="leave out --reserve"):
-        guest_setup.allowance(Gpu(2, A), 0.1)
+@pytest.mark.parametrize(
+    ("target", "units", "cause"),
+    [("gfx1036", 2, "too few compute"), (None, None, "does not count"), ("gfx1100", 96, "RDNA 3")],
+)
+def test_a_gpu_that_cannot_be_reserved_yields_or_if_alone_is_refused(
+    uuids, monkeypatch, caplog, target, units, cause
+):
+    gpus = [Gpu(1, 7, target, "0000:07:00.0", units, 1, 8), *guest_setup.find_gpus()]
+    monkeypatch.setattr(guest_setup, "find_gpus", lambda: gpus)
+    variables = guest_setup.amd_variables(0.5)
+    words = variables["CROSSLANE_AMD_GPUS"].split()
+    assert (words[1:4], words[5:8]) == (["7", "0", "0"], [str(A), "152", "12"])
+    assert variables["GPU_MAX_HW_QUEUES"] == "3"
+    (warning,) = caplog.messages
+    assert "0000:07:00.0" in warning
+    assert cause in warning
+    del gpus[1:]
+    with pytest.raises(InputError, match=f"{cause}.*leave out --reserve"):
+        guest_setup.amd_variables(0.5)
 
 
 def test_the_latency_command_times_one_call_each_way(start):

@@ -15,6 +15,8 @@ from crosslane.preemption.guest_setup import UNGATED
 
 DEVICE = "/dev/kfd"
 
+Allowances = dict[Gpu, tuple[int, int]]
+
 _LIBRARY = "libcrosslane_amd.so"
 _HIP_QUEUES, _HIP_DEFAULT = "GPU_MAX_HW_QUEUES", 4
 _HIP_PRIORITIES = 3  # each has a pool of that many queues
@@ -43,11 +45,11 @@ def uuid_of(gpu: Gpu) -> bytes:
     return gate_uuid(domain, bus, device)
 
 
-def describe(gpus: Iterable[Gpu], reserve: float | None = None) -> str:
-    """For native/amd/setup.hpp."""
+def describe(gpus: Iterable[Gpu], allowed: Allowances | None = None) -> str:
+    """For native/amd/setup.hpp. On a GPU with no allowance, a guest yields at the gate."""
     words = [DEVICE]
     for gpu in gpus:
-        units, slots = allowance(gpu, reserve) if reserve else (0, 0)
+        units, slots = (allowed or {}).get(gpu, (0, 0))
         words.append(f"{gpu.gpu_id} {units} {slots} {_gate.gate_path(uuid_of(gpu))}")
     return " ".join(words)
 
@@ -56,13 +58,15 @@ def allowance(gpu: Gpu, reserve: float) -> tuple[int, int]:
     """The compute units and the queue slots that a guest may take. The rest is rounded up."""
     # Every chiplet keeps as many as the others, and from gfx10 on, units work in pairs.
     step = (gpu.xccs or 1) * (2 if re.fullmatch("gfx1...", gpu.target or "") else 1)
-    if not gpu.slots_per_xcc or (gpu.compute_units or 0) < 2 * step:
-        raise InputError(
-            f"cannot reserve a share of the GPU at {gpu.pci_address}: it has too few compute "
-            "units, or its driver does not count them and its queue slots; leave out --reserve"
-        )
-    steps = (gpu.compute_units or 0) // step
-    return step * _rest(steps, reserve), _rest(gpu.slots_per_xcc, reserve)
+    if not (gpu.slots_per_xcc and gpu.compute_units):
+        cause = "its driver does not count its compute units and queue slots"
+    elif (steps := gpu.compute_units // step) < 2:
+        cause = "it has too few compute units"
+    elif re.fullmatch("gfx110.", gpu.target or ""):
+        cause = "on RDNA 3, the driver refuses CU masks in the debug session that a guest needs"
+    else:
+        return step * _rest(steps, reserve), _rest(gpu.slots_per_xcc, reserve)
+    raise InputError(f"cannot reserve a share of the GPU at {gpu.pci_address}: {cause}")
 
 
 def amd_variables(reserve: float | None) -> dict[str, str]:
@@ -79,16 +83,32 @@ def amd_variables(reserve: float | None) -> dict[str, str]:
             library,
         )
         return {}
-    variables = {"CROSSLANE_AMD_GPUS": describe(gpus, reserve)}
+    allowed = _allowances(gpus, reserve) if reserve else {}
+    variables = {"CROSSLANE_AMD_GPUS": describe(gpus, allowed)}
     if library not in preloaded:  # last, since a sanitizer must be first
         variables["LD_PRELOAD"] = f"{preloaded}:{library}".lstrip(":")
-    if reserve:
-        slots = min(allowance(gpu, reserve)[1] for gpu in gpus)
+    if allowed:
+        slots = min(slots for _, slots in allowed.values())
         asked = os.environ.get(_HIP_QUEUES, "")
         most = int(asked) if re.fullmatch("[1-9][0-9]{0,8}", asked) else _HIP_DEFAULT
         fitting = max(1, (slots - _RUNTIME_QUEUES) // _HIP_PRIORITIES)
         variables[_HIP_QUEUES] = str(min(most, fitting))
     return variables
+
+
+def _allowances(gpus: Iterable[Gpu], reserve: float) -> Allowances:
+    """A CPU's small integrated GPU must not keep the others from being reserved."""
+    allowed, refusals = {}, []
+    for gpu in gpus:
+        try:
+            allowed[gpu] = allowance(gpu, reserve)
+        except InputError as error:
+            refusals.append(error)
+    if not allowed:
+        raise InputError(f"{refusals[0]}; leave out --reserve")
+    for refusal in refusals:
+        _logger.warning("%s; the program's work there is suspended for queries instead", refusal)
+    return allowed
 
 
 def _rest(count: int, share: float) -> int:
