@@ -131,12 +131,27 @@ def test_without_gpu_id_files(report, tmp_path, machine):
     assert (gpu["counts"]["compute_queues"], gpu["inferred"]) == (2, ["gpu_id"])
 
 
-def test_two_dumps_of_a_kind_need_a_choice(queues, report, tmp_path, machine):
+def test_two_dumps_of_a_kind_are_paired_by_name_or_need_a_choice(queues, report, tmp_path, machine):
     save(tmp_path / "saved", *machine)
     (tmp_path / "saved/hqds_later").write_text(hqds([Card(), Card(3, 0xB)]))
+    found = report("--root", "saved")
+    assert (headline(found), kinds(found)) == ([2, 4, 4], ["unread"])
+    assert "not read: saved/hqds_later." in found["notes"][0]["text"]
+    (tmp_path / "saved/mqds").rename(tmp_path / "saved/mqds_later")
+    assert headline(report("--root", "saved")) == [2, 0, 4]
+    (tmp_path / "saved/mqds_later").rename(tmp_path / "saved/mqds_other")
     assert "(hqds, hqds_later); choose one, as in --hqds hqds" in queues("--root", "saved").refusal
     assert headline(report("--root", "saved", "--hqds", "hqds_later")) == [2, 0, 4]
     assert headline(report("--hqds", "saved/hqds")) == [None, 4, 4]
+
+
+def test_of_several_topologies_none_is_joined_to_the_dumps(queues, report, tmp_path, machine):
+    for name in ("one", "two"):
+        write_topology(tmp_path / name, [Card(7, 0xC)])
+    assert "more than one topology (one, two)" in queues("--root", ".").refusal
+    found = report("--root", save(Path(), *machine, dumps="dumps", nodes=None))
+    assert (headline(found), kinds(found)) == ([2, 4, 4], ["no_topology", "unread"])
+    assert "not read: one, two." in found["notes"][1]["text"]
 
 
 def test_every_difference_is_accounted_for(report, tmp_path):
@@ -207,7 +222,6 @@ def test_bad_folders(queues, tmp_path, machine, monkeypatch, deny):
     write_topology(tmp_path / "cpu", [])
     assert "no AMD GPU" in queues("--root", "cpu").refusal
     saved = save(tmp_path / "saved", *machine)
-    assert "more than one topology" in queues("--root", ".").refusal
     assert "is not a folder" in queues("--root", "saved/mqds").refusal
     (saved / "topology/nodes/2/gpu_id").write_text("77\n")
     assert "differ on node 2's id" in queues("--root", saved).refusal

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from crosslane.cli.wording import count, listed
+from crosslane.cli.wording import count, listed, printable
 from crosslane.preemption.amd.census import Balance, Census, GpuCensus
 from crosslane.preemption.amd.sources import Sources
 
@@ -25,6 +25,14 @@ def about_sources(census: Census, sources: Sources) -> Iterator[Note]:
     for part, lost in _WITHOUT.items():
         if sources.paths[part] is None:
             yield Note(f"no_{part}", f"With no {part}, {lost} unknown.", inferred=False)
+    if sources.unread:
+        names = [printable(str(path)) for path in sources.unread]
+        yield Note(
+            "unread",
+            f"Found, but not read: {', '.join(names[:6] + ['...'] * (len(names) > 6))}. Choose a "
+            "dump with --mqds or --hqds, and a topology with --root.",
+            inferred=False,
+        )
     if sources.queues == [] and census.totals.active_cp_slots != 0:
         yield Note(
             "empty_mqds",

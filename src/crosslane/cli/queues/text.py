@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from textwrap import fill
+from textwrap import TextWrapper
 
 from crosslane.cli.queues.notes import Note, about_gpu, about_sources
 from crosslane.cli.wording import count, printable
@@ -92,4 +92,6 @@ def _notes(notes: Iterable[Note], indent: str) -> Iterator[str]:
 
 
 def _wrapped(text: str, indent: str) -> str:
-    return fill(text, 80, initial_indent=indent, subsequent_indent=indent + "  ")
+    """Paths and options are kept whole."""
+    wrapper = TextWrapper(80, indent, indent + "  ", break_long_words=False, break_on_hyphens=False)
+    return wrapper.fill(text)

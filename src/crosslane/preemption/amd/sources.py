@@ -3,7 +3,7 @@
 import re
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -30,6 +30,7 @@ class Sources:
     topology: Topology | None
     queues: list[SoftwareQueue] | None
     nodes: list[HardwareNode] | None
+    unread: tuple[Path, ...] = ()  # the folder's other dumps and topologies
 
 
 def read_sources(
@@ -41,11 +42,10 @@ def read_sources(
         if not (mqds or hqds) and (live := _sysfs_in(root) if root else SYS):
             return _read_live(live)
         found = _search(root) if root else {}
-        paths = {"topology": _only("topology", found.get("topology", []), root)}
         for part, path in chosen.items():
-            if path and root and (root / path).exists():
-                path = root / path
-            paths[part] = path or _only(part, found.get(part, []), root)
+            if path:
+                found[part] = [root / path if root and (root / path).exists() else path]
+        paths = {part: _choose(part, found, root) for part in ("topology", "mqds", "hqds")}
         if not any(paths.values()):
             raise InputError(
                 f"{root} holds no file with mqds or hqds in its name, and no topology "
@@ -54,7 +54,10 @@ def read_sources(
         topology = read_topology(paths["topology"]) if paths["topology"] else None
         if topology == Topology() and not (paths["mqds"] or paths["hqds"]):
             raise InputError(f"no AMD GPU is in {paths['topology']}; save every node's folder")
-        return _read(paths, topology)
+        unread = tuple(
+            path for part in paths for path in found.get(part, []) if path != paths[part]
+        )
+        return replace(_read(paths, topology), unread=unread)
     except PermissionError as error:
         raise InputError(
             f"no permission to read {error.filename}; use sudo, or chown the saved files"
@@ -101,8 +104,17 @@ def _read(paths: dict[str, Path | None], topology: Topology | None) -> Sources:
     return Sources(paths, topology, parsed("mqds", parse_mqds), parsed("hqds", parse_hqds))
 
 
-def _only(part: str, paths: list[Path], root: Path | None) -> Path | None:
+def _choose(part: str, found: dict[str, list[Path]], root: Path | None) -> Path | None:
+    """Of several dumps, the namesake of the other kind's only one. Of several topologies, none."""
+    paths = found.get(part, [])
+    others = [path for other in ("mqds", "hqds") if other != part for path in found.get(other, [])]
     if root and len(paths) > 1:
+        if part == "topology" and others:
+            return None
+        if len(others) == 1:
+            namesake = others[0].with_name(_NAME.sub(part, others[0].name))
+            if namesake in paths:
+                return namesake
         names = [str(path.relative_to(root)) for path in paths]
         shown = ", ".join(names[:6] + ["..."] * (len(names) > 6))
         way = "point --root at one machine's folder"
