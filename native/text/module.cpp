@@ -1,8 +1,10 @@
-// From Python strings to a packed batch. engine/wordpiece.py is the one caller, and says when this
-// applies.
+// From Python strings to ids, or to a packed batch. engine/_wordpiece.pyi describes it, and
+// engine/wordpiece.py says when it applies.
+#include <cxxabi.h>
 #include <nanobind/nanobind.h>
-#include <nanobind/stl/pair.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
@@ -11,157 +13,194 @@
 
 #include "../unlocked.hpp"
 #include "../view.hpp"
-#include "wordpiece.hpp"
+#include "reader.hpp"
 
 namespace nb = nanobind;
 
 namespace crosslane {
 namespace {
 
-using Ids = std::vector<int32_t>;
-
 // Characters, or ids. Getting the GIL back can take far longer than fewer than these take.
 constexpr size_t kLarge = 2048;
+// Characters that one call learns. It hands over any others, so that no text can stall it.
+constexpr size_t kMostLearned = 4096;
 
-// A str's own storage, which can be read without the GIL while the str is held.
-struct Text {
-  const void* data;
-  size_t length;
-  int width;
-};
-
-// Each text's ids end to end. Where a span is left to the general tokenizer, ~(its index) stands
-// in.
-struct Draft {
-  struct Span {
-    size_t text, begin, end;
-  };
-
-  Ids ids;
-  std::vector<size_t> ends;
-  std::vector<Span> spans;
-
-  void defer(Span span) {
-    ids.push_back(~int32_t(spans.size()));
-    spans.push_back(span);
-  }
-};
-
-// Read `text` until it has given more than `room` ids.
-template <class Char>
-void draft_text(const WordPiece& wordpiece, const Char* text, size_t length, size_t room,
-                size_t max_read, Draft& draft) {
-  auto is_space = [](Char c) { return c == ' ' || c == '\n' || c == '\t' || c == '\r'; };
-  const size_t index = draft.ends.size(), first_id = draft.ids.size();
-  const size_t first_span = draft.spans.size();
-  size_t deferred = 0, sure = 0;
-  for (size_t at = 0; at < length && sure <= room;) {
-    while (at < std::min(length, max_read) && is_space(text[at])) ++at;
-    const size_t begin = at;
-    while (at < length && at - begin <= WordPiece::kMaxChunk && !is_space(text[at])) ++at;
-    // A text in another script is quicker to hand over whole than word by word.
-    if (at >= max_read || at - begin > WordPiece::kMaxChunk || deferred > 4 + sure / 8) {
-      draft.ids.resize(first_id);
-      draft.spans.resize(first_span);
-      draft.defer({index, 0, length});
-      break;
-    }
-    if (!wordpiece.encode(text + begin, at - begin, draft.ids)) {
-      draft.defer({index, begin, at});
-      ++deferred;
-    }
-    sure = draft.ids.size() - first_id - deferred;
-  }
-  draft.ends.push_back(draft.ids.size());
+template <class Work>
+auto unlocked_if_large(size_t size, Work work) {
+  std::optional<Unlocked> unlocked;
+  if (size > kLarge) unlocked.emplace();
+  return work();
 }
 
-Draft draft_texts(const WordPiece& wordpiece, const nb::tuple& strings, size_t room,
-                  size_t max_read) {
-  std::vector<Text> texts;
-  size_t characters = 0;
-  for (nb::handle string : strings) {
-    PyObject* s = string.ptr();
-    if (!PyUnicode_Check(s)) throw nb::type_error("a text must be a str");
-    if (PyUnicode_GetLength(s) < 0) throw nb::python_error();  // this readies a legacy str too
-    texts.push_back({PyUnicode_DATA(s), size_t(PyUnicode_GET_LENGTH(s)), int(PyUnicode_KIND(s))});
-    characters += std::min(texts.back().length, max_read);
+// Python code may give up the GIL, and then meet the end that `Unlocked` describes.
+template <class... Arguments>
+nb::object call_back(const nb::callable& function, const Arguments&... arguments) {
+  try {
+    return function(arguments...);
+  } catch (const abi::__forced_unwind&) {
+    while (true) pause();
   }
-  std::optional<Unlocked> unlocked;
-  if (characters > kLarge) unlocked.emplace();
-  Draft draft;
-  for (auto [data, length, width] : texts) {
-    auto read = [&, n = length](auto* text) {
-      draft_text(wordpiece, text, n, room, max_read, draft);
+}
+
+// The strs' own storage, which can be read without the GIL while they are held.
+class Texts {
+ public:
+  Texts(const nb::list& list, size_t max_read) : strings_(list) {  // a thread may change the list
+    texts_.reserve(strings_.size());
+    for (nb::handle string : strings_) {
+      PyObject* s = string.ptr();
+      if (!PyUnicode_Check(s)) throw nb::type_error("a text must be a str");
+      if (PyUnicode_GetLength(s) < 0) throw nb::python_error();  // this readies a legacy str too
+      texts_.push_back(
+          {PyUnicode_DATA(s), size_t(PyUnicode_GET_LENGTH(s)), int(PyUnicode_KIND(s))});
+      characters_ += std::min(texts_.back().length, max_read);
+    }
+  }
+
+  template <class Visit>
+  void each(Visit visit) const {
+    unlocked_if_large(characters_, [&] {
+      for (auto [data, length, width] : texts_) {
+        if (width == 1) visit(std::span(static_cast<const Py_UCS1*>(data), length));
+        if (width == 2) visit(std::span(static_cast<const Py_UCS2*>(data), length));
+        if (width == 4) visit(std::span(static_cast<const Py_UCS4*>(data), length));
+      }
+    });
+  }
+
+  nb::object part(Draft::Span span) const {
+    PyObject* part =
+        PyUnicode_Substring(nb::object(strings_[span.text]).ptr(), span.begin, span.end);
+    if (!part) throw nb::python_error();
+    return nb::steal(part);
+  }
+
+ private:
+  struct Text {
+    const void* data;
+    size_t length;
+    int width;
+  };
+
+  nb::tuple strings_;
+  std::vector<Text> texts_;
+  size_t characters_ = 0;
+};
+
+// A Reader, with Python to teach it and to take what it hands over.
+class Tokenizer {
+ public:
+  Tokenizer(const nb::dict& vocabulary, std::string_view prefix, int32_t unknown, size_t max_word,
+            std::vector<std::string> added, size_t max_read, nb::callable spell)
+      : reader_({viewed(vocabulary), prefix, unknown, max_word}, std::move(added), max_read),
+        spell_(std::move(spell)) {}
+
+  Rows read(const nb::list& list, size_t count, const nb::callable& general) {
+    const Texts texts(list, reader_.max_read());
+    auto drafted = [&] {
+      Draft draft;
+      texts.each([&](auto text) { reader_.read(text, count, draft); });
+      return draft;
     };
-    if (width == 1) read(static_cast<const Py_UCS1*>(data));
-    if (width == 2) read(static_cast<const Py_UCS2*>(data));
-    if (width == 4) read(static_cast<const Py_UCS4*>(data));
+    Draft draft = drafted();
+    if (draft.met_unseen) {
+      learn(texts);
+      draft = drafted();
+    }
+    if (draft.spans.empty()) return draft;
+    nb::list spans;
+    for (const Draft::Span& span : draft.spans) spans.append(texts.part(span));
+    const auto ids = nb::cast<std::vector<Ids>>(call_back(general, spans, count));
+    return unlocked_if_large(draft.ids.size() + ids.size(), [&] { return draft.completed(ids); });
   }
-  return draft;
+
+  nb::list leading_ids(const nb::list& texts, size_t count, const nb::callable& general) {
+    const Rows rows = read(texts, count, general);
+    nb::list lists;
+    for (size_t row = 0; row < rows.ends.size(); ++row) {
+      lists.append(Ids(rows[row].begin(), rows[row].end()));
+    }
+    return lists;
+  }
+
+ private:
+  static Vocabulary viewed(const nb::dict& pieces) {
+    Vocabulary vocabulary;
+    for (auto [piece, id] : pieces) {
+      vocabulary.emplace_back(nb::cast<std::string_view>(piece), nb::cast<int32_t>(id));
+    }
+    return vocabulary;
+  }
+
+  // The GIL lets one thread teach at a time, and `spell_` offers it to others at each character.
+  void learn(const Texts& texts) {
+    std::set<char32_t> unseen;
+    texts.each([&](auto text) { reader_.find_unseen(text, kMostLearned, unseen); });
+    for (const char32_t c : unseen) {
+      const nb::object spelling = call_back(spell_, uint32_t(c));
+      if (spelling.is_none()) {
+        reader_.teach_unsure(c);
+      } else {
+        reader_.teach(c, nb::cast<std::string_view>(spelling));
+      }
+    }
+  }
+
+  Reader reader_;
+  nb::callable spell_;
+};
+
+// How many ids each text of a pair keeps. It is `_share` of engine/packing.py.
+std::pair<size_t, size_t> share(size_t room, size_t first, size_t second) {
+  const size_t shorter = std::min({first, second, room / 2});
+  const size_t longer = std::min(std::max(first, second), room - shorter);
+  return first > second ? std::pair(longer, shorter) : std::pair(shorter, longer);
 }
 
 struct Packer {
-  WordPiece wordpiece;
-  Ids before, after;
-  size_t room;
+  Ids before, between, after;
+  int32_t second_type;
+  size_t max_length;
   int32_t first_position;
-  size_t max_read;
   nb::object empty = nb::module_::import_("numpy").attr("empty");
   nb::object int32 = nb::module_::import_("numpy").attr("dtype")("int32");
 
-  // Returns a Batch's tokens and offsets, and which texts were cut. `general` takes a list of
-  // strings, and gives for each its ids, or at least the first `room` + 1.
-  nb::tuple pack(const nb::list& list, const nb::callable& general) const {
-    const nb::tuple texts(list);  // another thread may change the list
-    const Draft draft = draft_texts(wordpiece, texts, room, max_read);
-    std::vector<Ids> deferred;
-    if (!draft.spans.empty()) {
-      nb::list spans;
-      for (auto [text, begin, end] : draft.spans) {
-        PyObject* span = PyUnicode_Substring(nb::object(texts[text]).ptr(), begin, end);
-        if (!span) throw nb::python_error();
-        spans.append(nb::steal(span));
-      }
-      deferred = nb::cast<std::vector<Ids>>(general(spans));
-    }
+  nb::tuple pack(Tokenizer& tokenizer, const nb::list& texts, const std::optional<Ids>& query,
+                 const nb::callable& general) const {
+    const size_t own = before.size() + (query ? between.size() : 0) + after.size();
+    require(own <= max_length, "the special tokens are longer than the model's limit");
+    const size_t room = max_length - own, asked = query ? query->size() : 0;
+    // Reading past the query's length shows which of the two is the longer.
+    const Rows rows = tokenizer.read(texts, std::max(room, asked) + 1, general);
 
-    const bool large = draft.ids.size() > kLarge || deferred.size() > kLarge / 64;
-    std::optional<Unlocked> unlocked;
-    if (large) unlocked.emplace();
-    Ids ids, ends, truncated;
-    ids.reserve(draft.ids.size() + draft.ends.size() * (before.size() + after.size()));
-    auto append = [&](const Ids& more) { ids.insert(ids.end(), more.begin(), more.end()); };
-    for (size_t text = 0, at = 0; text < draft.ends.size(); ++text) {
-      append(before);
-      const size_t limit = ids.size() + room;
-      for (; at < draft.ends[text]; ++at) {
-        const int32_t id = draft.ids[at];
-        id >= 0 ? ids.push_back(id) : append(deferred.at(~id));
-      }
-      if (ids.size() > limit) ids.resize(limit), truncated.push_back(text);
-      append(after);
-      ends.push_back(ids.size());
+    const size_t count = rows.ends.size();
+    size_t total = 0;
+    Ids truncated;
+    for (size_t row = 0; row < count; ++row) {
+      total += own + std::min(asked + rows[row].size(), room);
+      if (asked + rows[row].size() > room) truncated.push_back(row);
     }
-    unlocked.reset();
-
-    const nb::object tokens = empty(nb::make_tuple(3, ids.size()), int32);
-    const nb::object offsets = empty(ends.size() + 1, int32);
-    fill(View<int32_t>(tokens), View<int32_t>(offsets), ids, ends, large);
+    const nb::object tokens = empty(nb::make_tuple(3, total), int32);
+    const nb::object offsets = empty(count + 1, int32);
+    const View<int32_t> out(tokens), ends(offsets);
+    unlocked_if_large(total, [&] {
+      int32_t at = ends[0][0] = 0;
+      auto put = [&](std::span<const int32_t> ids, int32_t type) {
+        std::ranges::copy(ids, out[0] + at);
+        std::fill_n(out[1] + at, ids.size(), type);
+        at += ids.size();
+      };
+      for (size_t row = 0; row < count; ++row) {
+        const auto [first, second] = share(room, asked, rows[row].size());
+        put(before, 0);
+        if (query) put(std::span(*query).first(first), 0), put(between, 0);
+        put(rows[row].first(second), query ? second_type : 0);
+        put(after, query ? second_type : 0);
+        std::iota(out[2] + ends[0][row], out[2] + at, first_position);
+        ends[0][row + 1] = at;
+      }
+    });
     return nb::make_tuple(tokens, offsets, truncated);
-  }
-
-  void fill(const View<int32_t>& tokens, const View<int32_t>& offsets, const Ids& ids,
-            const Ids& ends, bool large) const {
-    std::optional<Unlocked> unlocked;
-    if (large) unlocked.emplace();
-    std::copy(ids.begin(), ids.end(), tokens[0]);
-    std::fill_n(tokens[1], ids.size(), 0);
-    int32_t* at = offsets[0];
-    *at = 0;
-    for (int32_t end : ends) {
-      std::iota(tokens[2] + *at, tokens[2] + end, first_position);
-      *++at = end;
-    }
   }
 };
 
@@ -169,12 +208,13 @@ struct Packer {
 
 NB_MODULE(_wordpiece, m) {
   nb::set_leak_warnings(false);
-  nb::class_<Pieces>(m, "Pieces").def(nb::init<std::vector<std::pair<std::string, int32_t>>>());
-  nb::class_<WordPiece>(m, "WordPiece")
-      .def(nb::init<Pieces, Pieces, int32_t, size_t, bool, std::vector<std::string>>());
+  nb::class_<Tokenizer>(m, "WordPiece")
+      .def(nb::init<nb::dict, std::string_view, int32_t, size_t, std::vector<std::string>, size_t,
+                    nb::callable>())
+      .def("leading_ids", &Tokenizer::leading_ids);
   nb::class_<Packer>(m, "Packer")
-      .def(nb::init<WordPiece, Ids, Ids, size_t, int32_t, size_t>())
-      .def("pack", &Packer::pack);
+      .def(nb::init<Ids, Ids, Ids, int32_t, size_t, int32_t>())
+      .def("pack", &Packer::pack, nb::arg(), nb::arg(), nb::arg().none(), nb::arg());
 }
 
 }  // namespace crosslane

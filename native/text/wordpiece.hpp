@@ -1,7 +1,6 @@
-// BERT's tokenizer for printable ASCII: lower the case, split at punctuation, match longest first.
+// WordPiece: from words in UTF-8 to ids, matching the longest piece first.
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -10,64 +9,49 @@
 
 namespace crosslane {
 
+using Ids = std::vector<int32_t>;
+using Vocabulary = std::vector<std::pair<std::string_view, int32_t>>;
+
+// Words are read eight bytes at a time, so this many bytes after one must be readable.
+constexpr size_t kSlack = 8;
+
 // A hash table from piece to id, with open addressing.
 class Pieces {
  public:
-  explicit Pieces(const std::vector<std::pair<std::string, int32_t>>& pieces);
+  // Takes the pieces that start with `prefix`, less that.
+  Pieces(const Vocabulary& vocabulary, std::string_view prefix);
 
   // The id of the longest piece that `word` starts with, which is then taken off; or else -1.
   int32_t take_longest(std::string_view& word) const;
 
  private:
   struct Entry {
-    uint32_t hash = 0, start = 0, length = 0;
+    uint64_t key = 0;    // a short piece itself, or a hash of a long one
+    uint32_t start = 0;  // in `spellings_`
     int32_t id = -1;
   };
 
-  size_t probe(std::string_view piece, uint32_t hash) const;
+  size_t probe(std::string_view piece) const;
 
   std::vector<Entry> entries_;
   std::string spellings_;
-  size_t longest_ = 0;
+  std::vector<uint32_t> longest_;  // the most bytes in a piece, by its first two
 };
 
 class WordPiece {
  public:
-  static constexpr size_t kMaxChunk = 200;
+  WordPiece(const Vocabulary& vocabulary, std::string_view prefix, int32_t unknown,
+            size_t max_word);
 
-  // `reserved` are the added tokens, such as [SEP], in lower case.
-  WordPiece(Pieces starts, Pieces continuations, int32_t unknown, size_t max_word, bool lowercase,
-            std::vector<std::string> reserved);
-
-  // Append the ids of a chunk: up to kMaxChunk characters between white space. Return false, and
-  // append nothing, if it is not all printable ASCII or may hold an added token.
-  template <class Char>
-  bool encode(const Char* chunk, size_t length, std::vector<int32_t>& ids) const {
-    char lower[kMaxChunk], exact[kMaxChunk];
-    bool suspect = false;
-    for (size_t i = 0; i < length; ++i) {
-      const Char c = chunk[i];
-      if (c <= ' ' || c > '~') return false;
-      exact[i] = c;
-      lower[i] = c >= 'A' && c <= 'Z' ? c + ('a' - 'A') : c;
-      suspect |= starts_reserved_[lower[i]];
-    }
-    if (suspect && holds_reserved({lower, length})) return false;
-    encode_ascii({lowercase_ ? lower : exact, length}, ids);
-    return true;
-  }
+  // Append the ids of words, each with spaces after it. It may stop once `ids` holds `enough`.
+  void encode(std::string_view words, size_t enough, Ids& ids) const;
 
  private:
-  bool holds_reserved(std::string_view chunk) const;
-  void encode_ascii(std::string_view chunk, std::vector<int32_t>& ids) const;
-  void encode_word(std::string_view word, std::vector<int32_t>& ids) const;
+  void encode_word(std::string_view word, Ids& ids) const;
 
   Pieces starts_, continuations_;
   int32_t unknown_;
-  size_t max_word_;
-  bool lowercase_;
-  std::vector<std::string> reserved_;
-  std::array<bool, 256> starts_reserved_{};
+  size_t max_word_;  // characters
 };
 
 }  // namespace crosslane

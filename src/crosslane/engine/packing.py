@@ -1,6 +1,7 @@
 """From texts to a packed Batch: special tokens, truncation, token types and positions."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,8 @@ from crosslane.program import Batch, Ints
 
 Row = tuple[list[int], list[int] | None]  # the ids of a text, and of a second if it is a pair
 
+_ALL = 2**30  # more ids than a text that is read can have
+
 
 class Packed(NamedTuple):
     batch: Batch
@@ -21,7 +24,7 @@ class Packed(NamedTuple):
 
 
 class Packer:
-    """Holds no state that changes, so any number of threads may use it."""
+    """Any number of threads may use it."""
 
     def __init__(self, tokenization: Tokenization, position_pad: int | None) -> None:
         self._recipe = tokenization, position_pad
@@ -34,28 +37,26 @@ class Packer:
         self._pad = position_pad
         self._first_position = 0 if position_pad is None else position_pad + 1
         self._longest = Batch.of([[0] * self.max_length], self._first_position).tokens
-        self._native = None
-        if wordpiece := native_wordpiece(tokenization.tokenizer):
-            shape = template.before, template.after, self.room, self._first_position
-            self._native = NativePacker(wordpiece, *shape, MAX_READ)
+        has_marks = template.before or template.after  # or else an empty text must be refused
+        self._wordpiece = native_wordpiece(tokenization.tokenizer) if has_marks else None
+        marks = template.before, template.between, template.after, template.second_type
+        self._native = NativePacker(*marks, self.max_length, self._first_position)
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         return Packer, self._recipe
 
-    def is_native(self, texts: list[str]) -> bool:
-        """Whether `pack_texts` would get through them with next to no help from `tokenizers`."""
-        return self._native is not None and all(map(str.isascii, texts))
+    def limited(self, characters: int) -> "Packer":
+        """One that raises OverLimit, sooner than give `tokenizers` so many characters."""
+        twin = object.__new__(Packer)  # `copy` would build it all again
+        vars(twin).update(vars(self), reader=self.reader.limited(characters))
+        return twin
 
     def pack_texts(self, texts: list[str], prompt: str = "", pool_from: int = 0) -> Packed:
         """The whole path from one or more texts to their batch."""
         if prompt:
             texts = [prompt + text[: MAX_READ + 1] for text in texts]
-        if self._native is not None:
-            try:
-                tokens, offsets, truncated = self._native.pack(texts, self._distinct_ids)
-                return Packed(self._batch(tokens, offsets, pool_from), truncated)
-            except TextError:  # it counts spans; the general path will name the text
-                pass
+        if packed := self._pack_natively(texts, None, pool_from):
+            return packed
         room = self.room
         rows = self.reader.leading_ids(texts, room + 1)
         truncated = [index for index, row in enumerate(rows) if len(row) > room]
@@ -65,9 +66,12 @@ class Packer:
 
     def pack_pairs(self, documents: list[str], query: list[int]) -> Packed:
         """One sequence for each document, with the query before it."""
+        documents = self._in_margins(documents, 1)
+        if packed := self._pack_natively(documents, query, 0):
+            return packed
         room = self.room - len(self.template.between)
         # Reading past the query's length shows which of the two is the longer.
-        rows = self.reader.leading_ids(self._in_margins(documents, 1), max(room, len(query)) + 1)
+        rows = self.reader.leading_ids(documents, max(room, len(query)) + 1)
         return self.pack_rows([(query, row) for row in rows])
 
     def read(self, texts: list[str], keep_end: bool, past: int = 0) -> list[list[int]]:
@@ -75,7 +79,7 @@ class Packer:
 
         To a model with a written prompt, they are documents.
         """
-        read = self.reader.trailing_ids if keep_end else self.reader.leading_ids
+        read = self.reader.trailing_ids if keep_end else self._leading_ids
         return read(self._in_margins(texts, 1), max(self.room, past) + 1)
 
     def read_rows(self, items: Sequence[Sequence[str]], keep_end: bool) -> list[Row]:
@@ -152,14 +156,27 @@ class Packer:
         if len(text) > MAX_READ:
             raise InputError(f"the {name} has more than {MAX_READ:,} characters; shorten it")
         try:
-            return self.reader.ids([text])[0]
+            return self._leading_ids([text], _ALL)[0]
         except TextError as error:
             raise InputError(f"the {name} {error.reason}") from None
 
-    def _distinct_ids(self, spans: list[str]) -> list[list[int]]:
-        distinct = list(dict.fromkeys(spans))
-        ids = dict(zip(distinct, self.reader.leading_ids(distinct, self.room + 1), strict=True))
-        return [ids[span] for span in spans]
+    def _leading_ids(self, texts: list[str], count: int) -> list[list[int]]:
+        if self._wordpiece is not None:
+            with suppress(TextError):  # it counts spans; the general path will name the text
+                return self._wordpiece.leading_ids(texts, count, self.reader.leading_ids)
+        return self.reader.leading_ids(texts, count)
+
+    def _pack_natively(
+        self, texts: list[str], query: list[int] | None, pool_from: int
+    ) -> Packed | None:
+        if self._wordpiece is None:
+            return None
+        general = self.reader.leading_ids
+        try:
+            tokens, offsets, truncated = self._native.pack(self._wordpiece, texts, query, general)
+        except TextError:  # as in `_leading_ids`
+            return None
+        return Packed(self._batch(tokens, offsets, pool_from), truncated)
 
     def _batch(self, tokens: Ints, offsets: Ints, pool_from: int) -> Batch:
         batch = Batch(tokens, offsets, pool_from)

@@ -1,5 +1,7 @@
 """From texts to token ids, reading no more of a long text than the model will see."""
 
+from copy import copy
+
 from tokenizers import Encoding, Tokenizer
 
 from crosslane.errors import TextError
@@ -12,6 +14,10 @@ CHARACTERS_PER_TOKEN = 8
 _FEW_TEXTS, _FEW_CHARACTERS = 48, 512
 
 
+class OverLimit(Exception):
+    """A limited Reader was given too much, and has read none of it."""
+
+
 class Reader:
     """Gives a text's own tokens, without the special ones."""
 
@@ -21,6 +27,13 @@ class Reader:
         # added token such as [MASK], or before a combining mark.
         added = tokenizer.get_added_tokens_decoder().values()
         self._margin = 16 + max((len(token.content) for token in added), default=0)
+        self._limit: int | None = None
+
+    def limited(self, characters: int) -> "Reader":
+        """One whose `encodings` and `leading_ids` take only fewer than so many characters."""
+        twin = copy(self)
+        twin._limit = characters
+        return twin
 
     def ids(self, texts: list[str]) -> list[list[int]]:
         try:
@@ -36,6 +49,7 @@ class Reader:
 
     def encodings(self, texts: list[str]) -> list[Encoding]:
         """Slower than `ids`, but with each token's word and character offsets."""
+        self._check_limit(texts)
         try:
             return list(self._tokenizer.encode_batch(texts, add_special_tokens=False))
         except (TypeError, UnicodeError):
@@ -44,6 +58,7 @@ class Reader:
 
     def leading_ids(self, texts: list[str], count: int) -> list[list[int]]:
         """For each text, all of its ids, or else at least the first `count` of them."""
+        self._check_limit(texts)
         window = min(count * CHARACTERS_PER_TOKEN + self._margin, MAX_READ)
         if max(map(len, texts)) <= window:
             return self.ids(texts)
@@ -72,6 +87,10 @@ class Reader:
                     except TextError as error:
                         raise TextError(index, error.reason) from None
         return rows
+
+    def _check_limit(self, texts: list[str]) -> None:
+        if self._limit is not None and sum(map(len, texts)) >= self._limit:
+            raise OverLimit
 
     def _read_on(self, text: str, start: Encoding, count: int, window: int) -> list[int]:
         """`start` is the text's first `window` characters. Read more if that is not enough."""

@@ -221,6 +221,8 @@ class Intake:
         if (least := len(documents) * min(len(ids), packer.room // 2)) > MAX_TOKENS:
             raise too_large(least, MAX_TOKENS, "tokens")
         keep_end = options.keeps_end
+        if each is None and not keep_end:
+            return self._checked(packer.pack_pairs(documents, ids), options)
         found = packer.read(documents, keep_end, len(ids))
         rows = [(ids, row if each is None else cut(row, each, keep_end)) for row in found]
         return self._checked(packer.pack_rows(rows, keep_end), options)
