@@ -18,6 +18,7 @@ constexpr unsigned kSleepsWhileWaiting = 1;  // CU_EVENT_BLOCKING_SYNC, and hipE
 // An offline stream is gated, unless it keeps to its own SMs. If its graphs cannot wait at the
 // gate, it is paced: the host waits there before each.
 enum class Role { online, gated, ungated, paced };
+constexpr double kPacedPoll = 0.0002;  // seconds; well inside the shortest turn of the floor
 
 // The stream that a lane computes on. Whoever puts work on it holds `turn`.
 struct Stream {
@@ -131,7 +132,7 @@ class Port {
     if (stream_->role != Role::ungated) watch.emplace(*stream_->gate);
     const bool is_paced = stream_->role == Role::paced;
     if (is_paced) {
-      stream_->gate->pass();
+      stream_->gate->pass(kPacedPoll);
       stream_->offline_is_still = 0;
     }
     cu_.record(started_, stream_->handle);

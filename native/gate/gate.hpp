@@ -84,13 +84,13 @@ class Gate : public std::enable_shared_from_this<Gate> {
   };
 
   // Offline work on the host calls this between tiles, inside a Watch. It sleeps until the gate is
-  // down.
-  void pass() {
+  // down. A holder in another process wakes nobody, so it also looks every `poll` seconds.
+  void pass(double poll = kTick) {
     uint32_t word = page.word;
     if (!word) return;
     note_yield(now());
     ++sleepers_;
-    for (const timespec limit{0, long(kTick * 1e9)}; (word = page.word);) {
+    for (const timespec limit{0, long(poll * 1e9)}; (word = page.word);) {
       syscall(SYS_futex, &page.word, FUTEX_WAIT_PRIVATE, word, &limit);
     }
     if (--sleepers_) wake(INT_MAX);
