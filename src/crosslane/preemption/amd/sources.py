@@ -1,5 +1,6 @@
 """Where the topology and the dumps are: in /sys, or anywhere in a folder that someone saved."""
 
+import os
 import re
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -68,7 +69,8 @@ def read_sources(
 
 def _sysfs_in(root: Path) -> Path | None:
     """A whole /sys, such as the host's in a container, is too large to search."""
-    return next((top for top in (root, root / "sys") if (top / "devices/system").is_dir()), None)
+    is_dir = os.path.isdir  # Path.is_dir would raise for a root that we may not enter
+    return next((top for top in (root, root / "sys") if is_dir(top / "devices/system")), None)
 
 
 def _read_live(top: Path) -> Sources:
