@@ -67,7 +67,10 @@ def generate(
     quantize: o.Quantize = None,
     cache: Annotated[str | None, _flag("SIZE", "The size of the KV cache, such as 2GiB.")] = None,
     gpu_layers: Annotated[
-        int | None, _flag("N", "Put N layers on the GPU, and the rest on the CPU.", "all that fit")
+        int | None,
+        _flag(
+            "N", "Put N layers on the GPU, and the rest on a second one or the CPU.", "all that fit"
+        ),
     ] = None,
     shares: Annotated[
         str | None, _flag("X,X,...", "Split each layer, with a proportion for each of --device.")

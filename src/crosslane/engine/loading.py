@@ -82,7 +82,7 @@ def load(
 ) -> Model:
     """Load a model from the Hugging Face hub, a folder or a GGUF file.
 
-    `device` is auto (the CPU and every usable GPU), or one or more of cpu, cuda, cuda:N and
+    `device` is auto (the CPU and every usable GPU), or one or more of cpu, cuda[:N], sycl[:N] and
     reference, with commas between. Each batch goes where it will finish first, unless `plan`
     forces cpu, gpu, cpu+gpu or gpu+cpu. `precision` is auto, or one that `crosslane devices`
     lists. `threads` limits the CPU's compute threads. A call is refused while `max_queue` tokens
@@ -91,8 +91,9 @@ def load(
 
     The rest are for a model that generates text, which lives on the first device unless it is
     split. `cache` is the size of its KV cache: a count of bytes, or text such as "2GiB".
-    `gpu_layers` puts so many layers on the first device and the rest on the CPU, as happens anyway
-    if it does not fit. `shares` splits every layer, with a proportion for each name in `device`.
+    `gpu_layers` puts so many layers on the first GPU, and the rest on the second one named or else
+    on the CPU, as happens anyway if it does not fit. `shares` splits every layer, with a proportion
+    for each name in `device`.
     """
     usual = name_or_path, device, precision, threads, revision, plan, max_queue
     return open_model(*usual, quantize=quantize, cache=cache, gpu_layers=gpu_layers, shares=shares)

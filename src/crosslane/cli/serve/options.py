@@ -100,7 +100,7 @@ GpuLayers = Annotated[
     str | None,
     Option(
         metavar="N",
-        help="So many of a generator's layers on the first GPU, and the rest on the CPU.",
+        help="A generator's first N layers on the first GPU, the rest on a second or the CPU.",
         show_default="as many as fit",
     ),
 ]

@@ -75,15 +75,16 @@ def place(program: Program, backends: list[Backend], asked: Placement, may_skip:
         return _compile(stages, backends, asked.cache)
     cpu = [backend for backend in backends if backend.device == "cpu"]
     *others, last = backends
+    rest = cpu if may_skip or len(others) < 2 else [others[1]]  # of the layers
     if asked.gpu_layers == 0:
-        return _compile(_whole(program), cpu, asked.cache)
+        return _compile(_whole(program), rest, asked.cache)
     if asked.gpu_layers is not None:
         if not others:
             raise DeviceError(
                 "gpu_layers needs a GPU, and only the cpu is in use; name the GPU in device, or "
                 "leave gpu_layers out"
             )
-        return _compile(_layers(program, asked.gpu_layers), [backends[0], *cpu], asked.cache)
+        return _compile(_layers(program, asked.gpu_layers), [backends[0], *rest], asked.cache)
     for backend in others if may_skip else ():
         try:
             return _on(program, backend, cpu, asked.cache)
