@@ -56,7 +56,8 @@ def parse(arguments: list[str] | None = None) -> Options:
     )
     add = parser.add_argument
     names = ", ".join([*SUITES, *GROUPS])
-    add("suites", nargs="*", metavar="SUITE", help=f"{names}; default: all but serving-soak")
+    default = "all but serving-soak and sycl-bulk"
+    add("suites", nargs="*", metavar="SUITE", help=f"{names}; default: {default}")
     add("--models", type=_names, default=list(SHAPES), help="small, base or small,base")
     add("--only", type=_names, default=[], help="such as crosslane, or crosslane-int8,openvino")
     add("--seconds", type=_positive, default=1.0, help="of timing for each figure (1)")

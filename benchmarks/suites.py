@@ -43,11 +43,12 @@ SUITES = (
     *(*CPU_SUITES, *GPU_SUITES, "scaling", *STARTUP_SUITES),
     *(*PIPELINE_SUITES, *PREFILTER_SUITES, *PREEMPTION_SUITES, *SERVING_SUITES),
     "ray",
+    "sycl-bulk",
     *GENERATION_SUITES,
     *VISION_SUITES,
 )
-# The soak takes ten minutes and more, so it runs only when it or its group is named.
-DEFAULT_SUITES = tuple(suite for suite in SUITES if suite != "serving-soak")
+# The soak takes ten minutes and more, and SYCL needs `make sycl`, so they run only when named.
+DEFAULT_SUITES = tuple(suite for suite in SUITES if suite not in ("serving-soak", "sycl-bulk"))
 SMALL_ONLY = ("gpu-text", "scaling", *STARTUP_SUITES, *PREFILTER_SUITES, "generation-mixed")
 GROUPS = {
     "cpu": CPU_SUITES,
@@ -82,6 +83,7 @@ ORT_FP32 = Contestant("onnxruntime", "cpu", "fp32")
 ORT_INT8 = Contestant("onnxruntime", "cpu", "int8")
 AMX_PEERS = (Contestant("openvino", "cpu", "bf16"), Contestant("pytorch", "cpu", "bf16"), ORT_FP32)
 OURS_GPU = Contestant("crosslane", "cuda", "fp16")
+OURS_SYCL = Contestant("crosslane", "sycl", "fp32")
 COMPILED = Contestant("torch.compile", "cuda", "fp16")
 SBERT_GPU = Contestant("sentence-transformers", "cuda", "fp16")
 
@@ -117,6 +119,9 @@ def events(suite: str, model: str, amx: bool) -> Iterator[Event]:
             )
             texts = max(CPUS, 4) * (16 if small else 8)
             yield _speedups(suite, model, partial(workloads.ladder, texts=texts), goals)
+        case "sycl-bulk":
+            ladder = partial(workloads.ladder, texts=max(CPUS, 4) * 8)
+            yield _speedups(suite, model, ladder, [(OURS_SYCL, 0.25, (OURS_FP32,))])
         case "gpu-query":
             ours = Key(suite, model, OURS_GPU.name)
             target = Target(ours, Rule.CEILING, 0.4e-3 if small else 0.75e-3)

@@ -9,7 +9,9 @@ from functools import cache
 import pytest
 
 import crosslane
-from crosslane.backends import Lane, list_devices
+from crosslane.backends import Lane
+from crosslane.backends.cpu.discovery import find_cpu
+from crosslane.backends.cuda.discovery import find_gpus
 from tests.engine.watching import Lanes
 
 
@@ -35,7 +37,8 @@ class Target:
 
 @cache
 def _first_device(kind):
-    return next(device for device in list_devices() if device.name.startswith(kind))
+    """Not through `list_devices`, which would start SYCL's runtime in every run."""
+    return find_cpu() if kind == "cpu" else find_gpus()[0]
 
 
 def pytest_configure():

@@ -47,7 +47,8 @@ class Contestant:
 
     @property
     def name(self) -> str:
-        return f"{self.engine}-{self.precision}"
+        engine = "crosslane-sycl" if self.device == "sycl" else self.engine  # it races our cpu
+        return f"{engine}-{self.precision}"
 
     @property
     def compiles_on_first_use(self) -> bool:

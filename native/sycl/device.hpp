@@ -32,7 +32,7 @@ class Pool {
 
 // It lives as long as the process.
 struct Device {
-  explicit Device(const sycl::device& device);
+  Device(const sycl::device& device, int index);
   sycl::queue make_queue(const sycl::property_list& properties) const;
   size_t free_bytes() const;
 

@@ -61,8 +61,9 @@ void Forward::add(std::string_view kernel, std::span<const Argument> all) {
 }
 
 void Forward::run(Request& request) {
-  const Batch batch = place(request.shape);
-  Graph* graph = graph_for(batch);
+  Batch batch = place(request.shape);
+  batch.may_be_recorded = may_record_ && batch.tokens <= kMostGraphTokens;
+  Graph* graph = batch.may_be_recorded ? graph_for(batch) : nullptr;
   const std::lock_guard turn(device_.turn);
   sycl::queue& queue = device_.online;
   request.started = now();
@@ -156,7 +157,6 @@ void Forward::launch(sycl::queue& queue, const Batch& batch, size_t from, size_t
 
 // A shape is recorded when it comes for the third time.
 Forward::Graph* Forward::graph_for(const Batch& batch) {
-  if (!may_record_ || batch.tokens > kMostGraphTokens) return nullptr;
   if (seen_.size() == kMostShapes && !seen_.contains(batch)) {
     seen_.erase(std::ranges::min_element(seen_, {}, [](auto& each) { return each.second.last; }));
   }

@@ -6,7 +6,7 @@
 namespace crosslane {
 namespace {
 
-constexpr int kVersion = 1;  // of this interface and the kernels' arguments, as in library.py
+constexpr int kVersion = 2;  // of this interface and the kernels' arguments, as in library.py
 constexpr int64_t kFailed = -1, kOutOfMemory = -2;
 
 thread_local std::string text;  // the last error, or description

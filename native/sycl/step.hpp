@@ -32,6 +32,7 @@ struct Batch : Shape {
   const int32_t* pages;                                  // [sequences, page_columns]
   const int32_t* picked;                                 // [picks]
   const void* items;                                     // [sequences, the form's size]
+  bool may_be_recorded;  // in a graph, now or when its Shape comes again
 };
 
 // A row-major matrix with no padding, of floats or halves. Arithmetic is in fp32 either way.
@@ -76,6 +77,7 @@ struct Traits {
   bool is_cpu;
   int compute_units, max_group;  // the most work-items in a work-group
   size_t local_bytes;
+  int index;  // of the device
 };
 
 // They last only while a step is made, so a Launch captures values and not this.
@@ -96,10 +98,11 @@ struct Arguments {
   }
 };
 
-// It submits kernels to an in-order queue. It must not wait or allocate, since the queue may be
-// recording a graph. It is not called if its argument `out` has no rows.
+// It submits kernels to an in-order queue. It must not wait or allocate if the batch may be
+// recorded. It is not called if its argument `out` has no rows.
 using Launch = std::function<void(sycl::queue&, const Batch&)>;
 
+// All the kernel files are compiled as one unit, so their names must differ.
 struct Kernel {
   using Make = Launch (*)(const Arguments&);
   Kernel(const char* name, Make make);
@@ -108,5 +111,17 @@ struct Kernel {
 
 constexpr size_t ceil_div(size_t count, size_t by) { return (count + by - 1) / by; }
 constexpr size_t round_up(size_t count, size_t to) { return ceil_div(count, to) * to; }
+
+// A grid of work-groups, laid end to end in the last dimension: CUDA limits the others to 65,535.
+struct Tiling {
+  size_t down;
+  uint32_t across;
+
+  sycl::nd_range<2> range(size_t height, size_t width) const {
+    return {{height, down * across * width}, {height, width}};
+  }
+  size_t row(const sycl::nd_item<2>& item) const { return uint32_t(item.get_group(1)) / across; }
+  size_t column(const sycl::nd_item<2>& item) const { return uint32_t(item.get_group(1)) % across; }
+};
 
 }  // namespace crosslane

@@ -8,12 +8,15 @@ from crosslane.backends.sycl.backend import SyclBackend
 from crosslane.backends.sycl.discovery import find_sycl
 
 
+def do_without(reason):
+    (pytest.fail if os.environ.get("REQUIRE_SYCL") else pytest.skip)(reason)
+
+
 @pytest.fixture(scope="session")
 def device():
     first = find_sycl()[0]
     if first.problem:
-        stop = pytest.fail if os.environ.get("REQUIRE_SYCL") else pytest.skip
-        stop(f"needs SYCL: {first.problem}")
+        do_without(f"needs SYCL: {first.problem}")
     return first
 
 

@@ -110,13 +110,12 @@ def test_a_quantized_smollm2_agrees_with_the_cpu(device, hub_model):
         "the harbour wall, and a row of small white houses where my grandmother once kept bees."
     )
     question = [{"role": "user", "content": "What is the capital of France?"}]
-    found = []
-    for where in (device.name, "cpu"):
-        with crosslane.load(name, where, quantize="q8_0", cache="32MiB") as model:
-            found.append((model.logprobs(text), model.generate(question, temperature=0)))
-    (ours, answer), (theirs, their_answer) = found
-    # The cpu rounds what the weights multiply to 8 bits.
-    assert np.abs(ours - theirs).mean() < 0.1
-    assert ours.mean() == pytest.approx(theirs.mean(), abs=0.04)
-    assert "Paris" in answer.text
-    assert (answer.text, answer.finish_reason) == (their_answer.text, "stop")
+    logprobs, answers = [], []
+    for where in ((device.name, "fp32"), ("cpu",), ("reference",)):
+        with crosslane.load(name, *where, quantize="q8_0", cache="32MiB") as model:
+            logprobs.append(model.logprobs(text))
+            answers.append(model.generate(question, temperature=0, max_tokens=7).text)
+    ours, cpus, references = logprobs
+    np.testing.assert_allclose(ours, references, atol=1e-3)
+    assert np.abs(ours - cpus).mean() < 0.1  # the cpu rounds what the weights multiply to 8 bits
+    assert answers == ["The capital of France is Paris."] * 3

@@ -4,7 +4,7 @@
 namespace crosslane {
 namespace {
 
-const Kernel embed("embed", [](const Arguments& a) -> Launch {
+Launch embed(const Arguments& a) {
   const Tensor out = a.tensor("out"), words = a.tensor("words"), types = a.tensor("types"),
                positions = a.tensor("positions");
   return [=](sycl::queue& queue, const Batch& batch) {
@@ -14,7 +14,8 @@ const Kernel embed("embed", [](const Arguments& a) -> Launch {
                     positions.load(batch.positions[row], column));
     });
   };
-});
+}
+const Kernel kEmbed("embed", embed);
 
 }  // namespace
 }  // namespace crosslane

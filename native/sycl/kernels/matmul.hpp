@@ -21,13 +21,13 @@ template <class A, class B, class Store>
 void multiply(sycl::queue& queue, size_t rows, size_t columns, size_t depth, A a, B b,
               Store store) {
   constexpr int kLanes = 16, kBands = 16, kEach = 4, kSide = 64;
-  const sycl::range<2> all(ceil_div(rows, kSide) * kBands, ceil_div(columns, kSide) * kLanes);
+  const Tiling tiling{ceil_div(rows, kSide), uint32_t(ceil_div(columns, kSide))};
   queue.submit([&](sycl::handler& handler) {
     sycl::local_accessor<float, 2> left({kSide, kTileDepth}, handler);
     sycl::local_accessor<float, 2> right({kTileDepth, kSide}, handler);
-    handler.parallel_for(sycl::nd_range<2>(all, {kBands, kLanes}), [=](sycl::nd_item<2> item) {
+    handler.parallel_for(tiling.range(kBands, kLanes), [=](sycl::nd_item<2> item) {
       const size_t band = item.get_local_id(0), lane = item.get_local_id(1);
-      const size_t top = item.get_group(0) * kSide, side = item.get_group(1) * kSide;
+      const size_t top = tiling.row(item) * kSide, side = tiling.column(item) * kSide;
       float sums[kEach][kEach] = {};
       for (size_t from = 0; from < depth; from += kTileDepth) {
         for (int i = 0; i < kEach; ++i) {

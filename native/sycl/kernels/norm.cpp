@@ -4,7 +4,7 @@
 namespace crosslane {
 namespace {
 
-const Kernel norm("norm", [](const Arguments& a) -> Launch {
+Launch norm(const Arguments& a) {
   const Tensor out = a.tensor("out"), x = a.tensor("x"), residual = a.tensor("residual");
   const float *weight = a.pointer("weight"), *bias = a.pointer("bias");
   const float epsilon = a.real("epsilon");
@@ -28,7 +28,8 @@ const Kernel norm("norm", [](const Arguments& a) -> Launch {
                 [&](size_t i) { out.store(row, i, (at(i) - mean) * scale * weight[i] + bias[i]); });
     });
   };
-});
+}
+const Kernel kNorm("norm", norm);
 
 }  // namespace
 }  // namespace crosslane

@@ -6,7 +6,7 @@ namespace {
 
 enum class Pooling { kFirst = 1, kLast, kMax, kMean, kMeanSqrt, kWeightedMean };  // program/ops.py
 
-const Kernel pool("pool", [](const Arguments& a) -> Launch {
+Launch pool(const Arguments& a) {
   const Tensor out = a.tensor("out"), x = a.tensor("x");
   const auto mode = a.whole<Pooling>("mode");
   const int first = a.whole("first");
@@ -32,7 +32,8 @@ const Kernel pool("pool", [](const Arguments& a) -> Launch {
       out.store(sequence, first + column, result);
     });
   };
-});
+}
+const Kernel kPool("pool", pool);
 
 }  // namespace
 }  // namespace crosslane

@@ -9,9 +9,10 @@ namespace crosslane {
 template <class Body>
 void for_elements(sycl::queue& queue, size_t rows, size_t columns, Body body) {
   const size_t across = columns > 32 ? 64 : columns > 16 ? 32 : 16, down = 256 / across;
-  const sycl::range<2> all(round_up(rows, down), round_up(columns, across));
-  queue.parallel_for(sycl::nd_range<2>(all, {down, across}), [=](sycl::nd_item<2> item) {
-    const size_t row = item.get_global_id(0), column = item.get_global_id(1);
+  const Tiling tiling{ceil_div(rows, down), uint32_t(ceil_div(columns, across))};
+  queue.parallel_for(tiling.range(down, across), [=](sycl::nd_item<2> item) {
+    const size_t row = tiling.row(item) * down + item.get_local_id(0);
+    const size_t column = tiling.column(item) * across + item.get_local_id(1);
     if (row < rows && column < columns) body(row, column);
   });
 }

@@ -9,15 +9,18 @@ from crosslane.backends.cpu import topology
 from crosslane.backends.cpu.discovery import find_cpu
 from crosslane.backends.cuda.discovery import find_gpus
 from crosslane.backends.cuda.untried import without_gpus_if_untried
+from crosslane.backends.sycl import discovery as sycl
 from crosslane.errors import DeviceError, InputError
 from crosslane.program import Attention, Program
 
 __all__ = ["Backend", "Device", "Lane", "backends_for", "list_devices", "open_backends"]
 
+_NUMBERED = r"(cuda|sycl)(?::([0-9]{1,4}))?"
+
 
 def list_devices() -> list[Device]:
     """Every device, usable or not."""
-    return [find_cpu(), *find_gpus(), reference.DEVICE]
+    return [find_cpu(), *find_gpus(), *sycl.find_sycl(), reference.DEVICE]
 
 
 def open_backends(
@@ -29,14 +32,16 @@ def open_backends(
 ) -> list[Backend]:
     """Open `auto`, a name, or names with commas between. The CPU, if it is there, comes last.
 
-    `auto` is every usable GPU that has the precision, and the CPU. Beside another device, the CPU
-    stands in with its own best precision for one that it lacks.
+    `auto` is every usable CUDA GPU that has the precision, and the CPU. Beside another device, the
+    CPU stands in with its own best precision for one that it lacks.
     """
     if threads is not None and (type(threads) is not int or threads < 1):
         raise InputError(f"threads must be a whole number from 1, not {threads!r}")
     if device == "auto":
         usable = (gpu for gpu in find_gpus() if gpu.problem is None)
         chosen = [*(gpu for gpu in usable if precision in ("auto", *gpu.precisions)), find_cpu()]
+        if len(chosen) == 1:
+            sycl.mention_gpus()
     else:
         names = device.split(",") if isinstance(device, str) else [device]
         named = {found.name: found for found in map(_find, names)}
@@ -80,13 +85,14 @@ def _find(name: object) -> Device:
         return find_cpu()
     if name == "reference":
         return reference.DEVICE
-    if not (isinstance(name, str) and (match := re.fullmatch(r"cuda(?::([0-9]{1,4}))?", name))):
+    if not (isinstance(name, str) and (match := re.fullmatch(_NUMBERED, name))):
         raise DeviceError(
-            f"unknown device {name!r}; use auto, or one or more of cpu, cuda, cuda:N and "
-            "reference, with commas between"
+            f"unknown device {name!r}; use auto, or one or more of cpu, cuda, cuda:N, sycl, "
+            "sycl:N and reference, with commas between"
         )
-    gpus, name = find_gpus(), f"cuda:{int(match[1] or 0)}"
-    gpu = next((gpu for gpu in gpus if gpu.name in (name, "cuda")), None)
+    kind, name = match[1], f"{match[1]}:{int(match[2] or 0)}"
+    gpus = find_gpus() if kind == "cuda" else sycl.find_sycl()
+    gpu = next((gpu for gpu in gpus if gpu.name in (name, kind)), None)
     if gpu is None:
         raise DeviceError(f"there is no {name}; this machine has {', '.join(g.name for g in gpus)}")
     if gpu.problem is not None:
@@ -97,6 +103,10 @@ def _find(name: object) -> Device:
 def _open(device: Device, precision: str, gpu_memory: int | None, reserve: float | None) -> Backend:
     if device is reference.DEVICE:
         return reference.ReferenceBackend(precision)
+    if device.name.startswith("sycl"):
+        from crosslane.backends.sycl.backend import SyclBackend
+
+        return SyclBackend(device, precision, gpu_memory)
     from crosslane.backends.cuda.backend import CudaBackend  # imports PyTorch
 
     return CudaBackend(device, precision, gpu_memory, reserve)

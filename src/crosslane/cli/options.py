@@ -98,8 +98,8 @@ Device = Annotated[
     str,
     Option(
         metavar="NAMES",
-        help="auto (the CPU and every GPU), or cpu, cuda, cuda:N or reference. "
-        "Join several with commas.",
+        help="auto (the CPU and every CUDA GPU), or cpu, cuda, cuda:N, sycl, sycl:N or "
+        "reference. Join several with commas.",
     ),
 ]
 Precision = Annotated[

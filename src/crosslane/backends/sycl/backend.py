@@ -19,11 +19,15 @@ from crosslane.preemption.gates import gate_of
 from crosslane.program import Batch, Floats, Program, Rows, Step
 
 _GPU_TOKENS, _CPU_TOKENS = 8192, 2048
+# Offline work yields only between kernels, so its batches keep the largest to so many products.
+_GPU_SLICE, _CPU_SLICE = 1 << 32, 1 << 27
 _STEP_TOKENS, _MOST_PICKS = 256, 128  # each pick is a row of logits
 
 
 class SyclBackend(Backend):
-    def __init__(self, device: Device, precision: str = "auto") -> None:
+    def __init__(self, device: Device, precision: str = "auto", memory: int | None = None) -> None:
+        """`memory` bounds what this process holds on the device, when a cache is sized."""
+        self._memory = memory
         self._facts = facts = all_facts()[index_of(device)]
         self.device = self.station = device.name
         self.precision = device.choose_precision(precision)
@@ -45,10 +49,22 @@ class SyclBackend(Backend):
 
     def compile_offline(self, program: Program, whole: Lane) -> Lane:
         assert isinstance(whole, SyclLane)
-        return SyclLane(program, whole.max_tokens, whole.share(), self.gate, offline=True)
+        most = _CPU_SLICE if self._facts.is_cpu else _GPU_SLICE
+        tokens = max(int(most // max(1, *map(program.products, program.ops))), 1)
+        tokens = whole.max_tokens if program.paged else min(tokens, whole.max_tokens)
+        return SyclLane(program, tokens, whole.share(), self.gate, offline=True)
 
     def page_bytes(self, program: Program) -> int:
         return decoders.page_bytes(program, self.precision)
+
+    def spare_bytes(self, program: Program) -> float:
+        free: float = self.handle.ask("free_bytes")
+        if self._memory is not None:
+            free = min(free, self._memory - self.handle.ask("used_bytes"))
+        limits = Limits(_STEP_TOKENS, _MOST_PICKS)
+        largest = sorted(4 * limits.rows_of(op.out) * op.out.width for op in program.ops)[-5:]
+        arenas = 2 * sum(largest)  # online and offline
+        return free - decoders.weight_bytes(program, self.precision) - arenas
 
 
 class SyclLane(Lane):
@@ -70,6 +86,12 @@ class SyclLane(Lane):
         if self._closed:
             raise CrosslaneError("the model is closed; load it again")
         return self._held
+
+    def warm(self) -> None:
+        """The runtime compiles a kernel when it is first launched."""
+        if not self.paged and not self._offline:
+            width = 0 if self._input is None else self._input.width
+            self.run(self.least_batch(), np.zeros((1, width), np.float32) if width else None)
 
     def _forward(self, batch: Batch, rows: Floats | None, _port: int) -> Worked:
         tokens, offsets = np.ascontiguousarray(batch.tokens), np.ascontiguousarray(batch.offsets)

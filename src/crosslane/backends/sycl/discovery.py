@@ -1,14 +1,16 @@
 """Finding SYCL devices. Nothing is loaded unless `make sycl` has installed it."""
 
 import json
+import logging
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 
 from crosslane.backends.base import Device
 from crosslane.backends.sycl import library
 from crosslane.errors import DeviceError
 
-NVIDIA, AMD = 0x10DE, 0x1002
+_RENDER_NODES = Path("/dev/dri")
 # What the kernels ask of a work-group.
 _LEAST_GROUP, _LEAST_LOCAL_BYTES = 256, 32 << 10
 
@@ -20,7 +22,7 @@ class Facts:
     model: str
     runtime: str
     driver: str
-    vendor: int
+    vendor: int  # its PCI id
     is_cpu: bool
     memory_bytes: int
     local_bytes: int
@@ -40,6 +42,18 @@ def find_sycl() -> list[Device]:
         return [Device("sycl", "none", "none", (), problem=str(error))]
     problem = "the SYCL runtime finds no device; install your GPU's compute driver"
     return found or [Device("sycl", "none", "none", (), problem=problem)]
+
+
+def mention_gpus() -> None:
+    """`auto` leaves them out, since the kernels have never run on one.
+
+    Starting the runtime takes time and spoils later forks, so it is not asked.
+    """
+    if library.PATH.exists() and any(_RENDER_NODES.glob("renderD*")):
+        logging.getLogger("crosslane").warning(
+            "SYCL devices are left out: their kernels have not been run on a GPU yet; to opt in, "
+            'name the device (device="sycl", or --device sycl)'
+        )
 
 
 @cache

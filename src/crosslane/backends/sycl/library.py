@@ -12,7 +12,7 @@ from crosslane.errors import DeviceError
 PATH = Path(sys.prefix, "lib", "crosslane-sycl", "libcrosslane_sycl.so")
 HOW_TO_GET = f"in crosslane's source folder, run `make sycl INTO={sys.prefix}`"
 
-_VERSION = 1
+_VERSION = 2
 _OUT_OF_MEMORY = -2
 
 

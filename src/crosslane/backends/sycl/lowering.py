@@ -1,8 +1,10 @@
 """From a Program's ops to steps."""
 
+from enum import Enum, auto
+
 import numpy as np
 
-from crosslane.backends.sycl import decoders, items
+from crosslane.backends.sycl import decoders, items, matrices
 from crosslane.backends.sycl.memory import Block
 from crosslane.backends.sycl.steps import Given, Steps
 from crosslane.program import (
@@ -18,11 +20,22 @@ from crosslane.program import (
     Pool,
     Rope,
     Rows,
+    Slab,
     Stored,
 )
-from crosslane.program.stored import Slab
 
 NO_LIMIT = 1 << 30
+
+
+class Winner(Enum):
+    """Who does a large multiply. If it is unknown, the two race."""
+
+    UNKNOWN = auto()
+    OURS = auto()
+    VENDOR = auto()
+
+
+WINNER = Winner.UNKNOWN  # tests set it, to check both
 
 
 def lower(steps: Steps) -> None:
@@ -64,6 +77,7 @@ def _add(steps: Steps, op: Op) -> None:
 
 def _add_linear(steps: Steps, op: Linear) -> None:
     first = 0
+    sums = op.out.alike() if op.out in steps.halves else op.out  # for oneMKL, in fp32
     for slab in (op.weight if isinstance(op.weight, Stored) else Stored.of(op.weight)).slabs:
         epilogue: dict[str, Given] = {
             "bias": op.bias,
@@ -73,7 +87,8 @@ def _add_linear(steps: Steps, op: Linear) -> None:
             "first": first,
         }
         if slab.format is Format.F32:
-            steps.add("linear", op.out, x=op.x, weight=_dense(steps, op, slab), **epilogue)
+            weight = _dense(steps, op, slab)
+            steps.add("linear", op.out, x=op.x, weight=weight, sums=sums, winner=WINNER, **epilogue)
         else:
             decoders.add_quantized(steps, op, slab, epilogue)
         first += slab.rows
@@ -82,6 +97,4 @@ def _add_linear(steps: Steps, op: Linear) -> None:
 def _dense(steps: Steps, op: Linear, slab: Slab) -> Block:
     dtype = np.float32 if op.x.rows is Rows.SEQUENCES else steps.held.dtype
     key = slab if isinstance(op.weight, Stored) else op
-    return steps.held.upload(
-        (key, "transposed", dtype), lambda: slab.read(0, slab.rows).T.astype(dtype, order="C")
-    )
+    return matrices.dense(steps.held, key, slab, dtype)

@@ -1,4 +1,4 @@
-"""A lane's steps: each is a kernel's name and its arguments. Their values get places in an arena."""
+"""A lane's steps: each is a kernel's name and its arguments. Their values lie in an arena."""
 
 from dataclasses import dataclass
 from enum import Enum
