@@ -21,15 +21,18 @@ void to_bf16(const float* weights, int depth, std::byte* to) {
 // The bits of magnitudes order as the magnitudes do, with NaN on top, and compare in vectors.
 int32_t magnitude(float x) { return std::bit_cast<int32_t>(x) & 0x7fffffff; }
 
-// Symmetric, with one scale for the column. AVX2 sums two neighbouring products in 16 bits, which
-// holds if 255 * |w0 + w1| does. Scaling for that costs far less than dropping to 7 bits.
-void to_i8(const float* weights, int depth, bool saturating_pairs, std::byte* to, float& scale,
+// Symmetric, with one scale for the column. AVX2 sums four products in 16 bits: two neighbours, and
+// the same two of the next word. That holds if the codes of one sign among them add up to at most
+// 128, rounding included. Scaling for that costs far less than dropping to 6 bits.
+void to_i8(const float* weights, int depth, bool short_sums, std::byte* to, float& scale,
            float& sum) {
   int32_t largest = 0;
   for (int k = 0; k < depth; ++k) largest = std::max(largest, magnitude(weights[k]));
-  if (saturating_pairs) {
-    for (int k = 0; k < depth; k += 2) {
-      largest = std::max(largest, magnitude(weights[k] + weights[k + 1]));
+  if (short_sums) {
+    for (int k = 0; k < depth; k += k % 8 ? 6 : 2) {
+      const float a = weights[k], b = weights[k + 1], c = weights[k + 4], d = weights[k + 5];
+      const float sizes = std::abs(a) + std::abs(b) + std::abs(c) + std::abs(d);
+      largest = std::max(largest, magnitude(.501f * (sizes + std::abs(a + b + c + d))));
     }
   }
   scale = std::bit_cast<float>(largest) / 127;
@@ -76,8 +79,7 @@ void fill_dense(const PackedWeight& weight, int begin, int count, const float* r
       if (type == Type::f32) std::memcpy(to, from, depth * sizeof(float));
       if (type == Type::bf16) to_bf16(from, depth, to);
       if (type == Type::i8) {
-        to_i8(from, depth, kernels.saturating_pairs, to, weight.scales[column],
-              weight.sums[column]);
+        to_i8(from, depth, kernels.short_sums, to, weight.scales[column], weight.sums[column]);
       }
     }
     uint32_t* panel = reinterpret_cast<uint32_t*>(weight.panels) + first * words;

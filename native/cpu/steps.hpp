@@ -222,9 +222,9 @@ struct ItemKernels;  // in item_steps.hpp
 struct Kernels {
   const char* name;
   int panel_width;
-  bool native_bf16;       // bf16 is at least as fast as fp32
-  bool saturating_pairs;  // two neighbouring i8 products are summed in 16 bits
-  void (*enter)();        // each thread calls these around a forward pass
+  bool native_bf16;  // bf16 is at least as fast as fp32
+  bool short_sums;   // i8 products are first summed in 16 bits
+  void (*enter)();   // each thread calls these around a forward pass
   void (*leave)();
   void (*exercise)();  // keeps the matrix unit powered
   void (*give_way)(const Stop*);

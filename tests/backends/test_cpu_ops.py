@@ -47,8 +47,11 @@ def test_a_nan_with_a_full_payload_survives_rounding(kernels):
 
 
 def test_int8_sums_do_not_saturate(kernels):
+    x = np.float32(np.arange(64) > 0)  # all but one of its codes are 255
+    signs = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1) * 2.0 - 1
+    weight = np.tile(np.float32([*signs, *(signs > 0), *-1.0 * (signs > 0)]), 8)
     builder = Builder(op_table.MAX_LENGTH)
-    tables = (np.ones((rows, 64), np.float32) for rows in (op_table.VOCABULARY, 160, 2))
-    builder.linear(builder.embed(*tables), np.ones((32, 64), np.float32))
-    result = CpuBackend("int8", 1, kernels).compile(builder.build()).run(ENCODER.batch((4,)))
-    np.testing.assert_allclose(result, 3 * 64, rtol=0.01)
+    tables = (np.tile(x / 3, (rows, 1)) for rows in (op_table.VOCABULARY, 160, 2))
+    builder.linear(builder.embed(*tables), weight)
+    result = CpuBackend("int8", 1, kernels).compile(builder.build()).run(ENCODER.batch((5,)))
+    np.testing.assert_allclose(result, np.tile(weight @ x, (5, 1)), rtol=0.02, atol=0.01)

@@ -24,7 +24,7 @@ const Kernels kernels{
     .name = CROSSLANE_NAME(CROSSLANE_ISA),
     .panel_width = kStrip,
     .native_bf16 = kNativeBf16,
-    .saturating_pairs = kSaturatingPairs,
+    .short_sums = kShortSums,
     .enter = [] { flush_subnormals(), tiles::configure(); },
     .leave = [] { tiles::release(), restore_subnormals(); },
     .exercise = [] { tiles::exercise(); },

@@ -42,11 +42,11 @@ constexpr bool kOnTiles = tiles::kPresent && type != Type::f32;
 
 // Of 16 vector registers, 12 can hold sums, or 8 when a dot product needs temporaries.
 template <Type type>
-constexpr int kRowsPerPass = kOnTiles<type>                                         ? kBlockRows
-                             : kLanes == 16                                         ? 8
-                             : type == Type::f32                                    ? 6
-                             : type == Type::i8 && kLanes == 8 && !kSaturatingPairs ? 6
-                                                                                    : 4;
+constexpr int kRowsPerPass = kOnTiles<type>                                   ? kBlockRows
+                             : kLanes == 16                                   ? 8
+                             : type == Type::f32                              ? 6
+                             : type == Type::i8 && kLanes == 8 && !kShortSums ? 6
+                                                                              : 4;
 
 template <Type type>
 constexpr bool kTakesPairs = type == Type::f32 && kLanes == 16 && !tiles::kModelled;
@@ -59,6 +59,34 @@ constexpr int passes(int rows, int panels = 1) {
   const int each = panels == 1 ? kRowsPerPass<type> : kRowsPerPairPass;
   return rows / kBand * ceil_div(kBand, each) + ceil_div(rows % kBand, each);
 }
+
+#if defined(__AVX2__) && !defined(__AVX512F__)
+constexpr Shorts kOnes = Shorts{} + 1;
+
+// Without VNNI, widening a sum to 32 bits takes a multiplier. So the products of two words are
+// first added in 16 bits, which pack.cpp leaves room for. In assembly, since it needs every
+// register.
+template <int rows>
+CROSSLANE_INLINE void add_line_by_fours(Words (&sums)[2][rows], const byte* x, const byte* panel) {
+  _Pragma("GCC unroll 2") for (int word = 0; word < kLine; word += 8, panel += 2 * kPanelWord) {
+    Words w[4];
+    CROSSLANE_UNROLL for (int v = 0; v < 4; ++v) w[v] = load<Words>(panel + v * sizeof(Words));
+    CROSSLANE_UNROLL for (int r = 0; r < rows; ++r) {
+      const auto* words = reinterpret_cast<const uint32_t*>(x + r * kLine + word);
+      Words a, b, c, d;
+      asm("vpbroadcastd %[first], %[b]; vpbroadcastd %[second], %[d];"
+          "vpmaddubsw %[w0], %[b], %[a]; vpmaddubsw %[w2], %[d], %[c]; vpaddw %[c], %[a], %[a];"
+          "vpmaddubsw %[w1], %[b], %[b]; vpmaddubsw %[w3], %[d], %[d]; vpaddw %[d], %[b], %[b];"
+          "vpmaddwd %[ones], %[a], %[a]; vpaddd %[a], %[low], %[low];"
+          "vpmaddwd %[ones], %[b], %[b]; vpaddd %[b], %[high], %[high]"
+          : [low] "+x"(sums[0][r]), [high] "+x"(sums[1][r]), [a] "=&x"(a), [b] "=&x"(b),
+            [c] "=&x"(c), [d] "=&x"(d)
+          : [first] "m"(words[0]), [second] "m"(words[1]), [w0] "x"(w[0]), [w1] "x"(w[1]),
+            [w2] "x"(w[2]), [w3] "x"(w[3]), [ones] "xm"(kOnes));
+    }
+  }
+}
+#endif
 
 template <Type type, int rows, int panels>
 void multiply_vectors(const Product& p, int first, int count, Prefetcher& shared) {
@@ -78,6 +106,13 @@ void multiply_vectors(const Product& p, int first, int count, Prefetcher& shared
   }
   for (int line = p.lines; line > 0; --line, x += kTile) {
     prefetcher.step();
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    if constexpr (type == Type::i8 && kShortSums) {
+      add_line_by_fours(sums, x, panel);
+      panel += kPanelLine;
+      continue;
+    }
+#endif
     _Pragma("GCC unroll 2") for (int word = 0; word < kLine; word += 4, panel += kPanelWord) {
       Words w[vectors];
       CROSSLANE_UNROLL for (int v = 0; v < vectors; ++v) {

@@ -31,7 +31,7 @@ template <Format format>
 struct Sums {
   using Weights = Block<format>;
   // Without VNNI, the products of short codes add up in 16 bits, and are widened once a group.
-  static constexpr bool kNarrow = kSaturatingPairs && Weights::kBits < 8;
+  static constexpr bool kNarrow = kShortSums && Weights::kBits < 8;
   static constexpr int kGroups = Weights::kTwoScales || (kNarrow && format == Format::q5_k) ? 2 : 1;
 
   static CROSSLANE_INLINE Words add(Words a, Words b) {
@@ -72,7 +72,7 @@ CROSSLANE_INLINE void code_block(const float* x, Coded& to) {
     v[i] = load(x + i * kLanes), total += v[i];
     peak = max(peak, abs(v[i]));
     // Two neighbouring products are summed in 16 bits, which holds if 255 * |x0 + x1| does.
-    if constexpr (kSaturatingPairs && !S::kNarrow) {
+    if constexpr (kShortSums && !S::kNarrow) {
       peak = max(peak, abs(v[i] + shuffle<partner<1>>(v[i], v[i], kEachLane)));
     }
   }

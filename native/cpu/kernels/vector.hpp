@@ -23,9 +23,9 @@ constexpr int kLanes = 4;
 #endif
 
 #if defined(__AVX2__) && !defined(__AVX512VNNI__) && !defined(__AVXVNNI__)
-constexpr bool kSaturatingPairs = true;
+constexpr bool kShortSums = true;
 #else
-constexpr bool kSaturatingPairs = false;
+constexpr bool kShortSums = false;
 #endif
 
 #if defined(__AVX512BF16__) || defined(CROSSLANE_TILE_MODEL)
