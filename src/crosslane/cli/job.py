@@ -3,7 +3,7 @@
 import ctypes
 import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -27,6 +27,7 @@ from crosslane.jobs.tasks import Classify, Embed, EmbedChunks, Task
 from crosslane.jobs.workers import About, Local, Worker
 
 _M_MMAP_THRESHOLD = -3  # from <malloc.h>
+_UNLIMITED = 2**40  # queued tokens, so that a job's blocks never get one another refused
 _SHOWN_LABELS = 5  # of each image, on a terminal
 _LISTED_LABELS = 100  # in the summary
 
@@ -59,13 +60,14 @@ def from_shell(argument: str, flag: str) -> str:
 
 @contextmanager
 def here(task: Task, loader: Loader) -> Iterator[Worker]:
-    with loader.load() as model:
+    with loader.load(max_queue=_UNLIMITED) as model:
         if model._generator is not None:
             raise InputError(
                 f"{loader.name} generates text, and cannot embed, rerank or classify; "
                 "use `crosslane generate`, or name another model"
             )
-        yield Local(model, task)
+        with closing(Local(model, task)) as worker:
+            yield worker
 
 
 def run(verb: str, task: Task, working: AbstractContextManager[Worker], ends: Ends) -> None:

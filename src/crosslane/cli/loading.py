@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from crosslane.engine import Model, configure
 from crosslane.engine.arguments import byte_count
 from crosslane.engine.graphs import is_graph
-from crosslane.engine.loading import open_model
+from crosslane.engine.loading import DEFAULT_MAX_QUEUE, open_model
 from crosslane.errors import InputError
 
 
@@ -31,7 +31,7 @@ class Loader:
     gpu_layers: int | None = None
     shares: tuple[float, ...] | None = None
 
-    def load(self, *, keep_all: bool = False) -> Model:
+    def load(self, *, keep_all: bool = False, max_queue: int = DEFAULT_MAX_QUEUE) -> Model:
         size = self.gpu_memory
         configure(gpu_memory=None if size is None else byte_count("--gpu-memory", size))
         return open_model(
@@ -41,6 +41,7 @@ class Loader:
             self.threads,
             self.revision,
             self.plan,
+            max_queue,
             keep_all=keep_all,
             quantize=self.quantize,
             cache=None if self.cache is None else byte_count("--cache", self.cache),

@@ -2,14 +2,15 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
-from threading import Thread
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from functools import partial
 
+from crosslane.errors import InputError
 from crosslane.jobs.answering import Answer, answer
 from crosslane.jobs.blocks import Blocks
 from crosslane.jobs.outputs import Outputs
-from crosslane.jobs.reading import Record, Source
+from crosslane.jobs.reading import Source
 from crosslane.jobs.tally import Tally
 from crosslane.jobs.workers import Worker
 
@@ -22,42 +23,61 @@ def run_job(
     nothing = answer(worker, [], False)  # checks the task's options before saved work is touched
     tally = outputs.begin(worker.about, nothing.results)
     started = time.perf_counter()
-    for found in _answers(worker, Blocks(source.records), outputs.is_rejecting):
+
+    def write(found: Answer) -> None:
         outputs.write(found, tally)
         tally.seconds = time.perf_counter() - started
         on_progress(tally)
+
+    run = _in_turn if worker.in_flight == 1 else _overlapped
+    run(worker, source, outputs.is_rejecting, write)
     outputs.finish(tally)
     return tally
 
 
-def _answers(worker: Worker, blocks: Blocks, rejecting: bool) -> Iterator[Answer]:
-    """In the order of the blocks, however many are in flight."""
-    if worker.in_flight == 1:
-        for block in blocks:
-            started = time.perf_counter()
-            yield answer(worker, block, rejecting)
-            blocks.took(time.perf_counter() - started)
-        return
-    flying: deque[tuple[Future[Answer], int]] = deque()
+def _in_turn(
+    worker: Worker, source: Source, rejecting: bool, write: Callable[[Answer], None]
+) -> None:
+    blocks = Blocks(source.records)
     for block in blocks:
-        flying.append((_launch(worker, block, rejecting), blocks.limit))
-        if len(flying) == worker.in_flight:
-            oldest, limit = flying.popleft()
-            yield (found := oldest.result())
-            blocks.took(found.seconds / worker.in_flight, limit)
-    for future, _ in flying:
-        yield future.result()
+        started = time.perf_counter()
+        write(answer(worker, block, rejecting))
+        blocks.took(time.perf_counter() - started)
 
 
-def _launch(worker: Worker, block: list[Record], rejecting: bool) -> Future[Answer]:
-    """Not in a pool, whose threads would keep a stopped job waiting for the server."""
-    future: Future[Answer] = Future()
+def _overlapped(
+    worker: Worker, source: Source, rejecting: bool, write: Callable[[Answer], None]
+) -> None:
+    """This thread reads and writes, in the order of the blocks, while others wait for answers."""
+    blocks = Blocks(source.records)
+    flying: deque[tuple[Future[Answer], int]] = deque()  # each with the limit it was cut at
 
-    def work() -> None:
+    def write_oldest() -> None:
+        future, limit = flying.popleft()
         try:
-            future.set_result(answer(worker, block, rejecting))
-        except BaseException as error:
-            future.set_exception(error)
+            write(found := future.result())
+        except BaseException:
+            flying.clear()  # nothing may be written after a gap
+            raise
+        blocks.took(found.seconds / worker.in_flight, limit)
 
-    Thread(target=work, name="crosslane-request", daemon=True).start()
-    return future
+    def write_finished() -> bool:
+        while flying and flying[0][0].done():
+            write_oldest()
+        return bool(flying)
+
+    def write_rest() -> None:
+        while flying:
+            write_oldest()
+
+    source.while_waiting(write_finished)
+    try:
+        for block in blocks:
+            if len(flying) == worker.in_flight:
+                wait([flying[0][0]])
+            flying.append((worker.launch(partial(answer, worker, block, rejecting)), blocks.limit))
+            write_finished()
+    except InputError:
+        write_rest()  # what was read before it is kept, and may hold an earlier fault
+        raise
+    write_rest()

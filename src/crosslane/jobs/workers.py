@@ -1,14 +1,20 @@
 """What does a job's task: a model in this process, or a server's."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from crosslane.engine import Model, Usage
 from crosslane.engine.images.model import ImageModel
 from crosslane.jobs.reading import Noun
 from crosslane.jobs.results import Results
 from crosslane.jobs.tasks import Task
+
+T = TypeVar("T")
+
+# A call leaves a GPU idle as it starts and as it ends, so a third block covers for both at once.
+_IN_FLIGHT = 3
 
 
 @dataclass(frozen=True)
@@ -25,10 +31,13 @@ class About:
 
 class Worker(Protocol):
     about: About
-    in_flight: int  # blocks that it should be given at once, each from a thread
+    in_flight: int  # blocks that it should be given at once, through `launch`
 
     def __call__(self, texts: list[str], usage: Usage) -> Results:
         """A call that raises adds nothing to `usage`."""
+
+    def launch(self, work: Callable[[], T]) -> Future[T]:
+        """Start `work`, which calls this worker, on another thread."""
 
     def places(self) -> dict[str, str]:
         """Where the work was done, and in which precision."""
@@ -42,10 +51,11 @@ def noun_of(model: Model) -> Noun:
 
 
 class Local:
-    in_flight = 1
-
     def __init__(self, model: Model, task: Task) -> None:
         self.model, self._task = model, task
+        # On the CPU, reading and writing would only take cores from the model.
+        self.in_flight = 1 if model.device == "cpu" else _IN_FLIGHT
+        self._threads = ThreadPoolExecutor(self.in_flight, "crosslane-block")
         digest, noun = model._interface.digest, noun_of(model)
         self.about = About(
             digest, model.precision, model.max_length, model.prompts, model.labels, noun
@@ -53,6 +63,14 @@ class Local:
 
     def __call__(self, texts: list[str], usage: Usage) -> Results:
         return self._task(self.model, texts, usage)
+
+    def launch(self, work: Callable[[], T]) -> Future[T]:
+        return self._threads.submit(work)
+
+    def close(self) -> None:
+        """The model goes first, which ends the blocks in flight at their next batch."""
+        self.model.close()
+        self._threads.shutdown()
 
     def places(self) -> dict[str, str]:
         status = self.model.status()

@@ -123,4 +123,4 @@ def _open_lines(stream: Stream, options: ReadOptions, origin: Origin) -> Source:
             origin.decisions.append(f"Read as {name}; see --format.")
             origin.name += f" (taken for {name}; see --format)"
     records = _READERS[options.format or Format.TEXT](lines, options, origin)
-    return Source(origin, records, stream.fraction_read)
+    return Source(origin, records, stream.fraction_read, while_waiting=stream.while_waiting)

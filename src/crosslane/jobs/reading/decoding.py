@@ -12,6 +12,7 @@ from crosslane.jobs.reading.source import Origin
 from crosslane.jobs.reading.stream import Stream
 
 LONGEST = 1 << 26  # characters in a line or a field; it bounds the memory that a bad file takes
+_CHUNK_BYTES = 1 << 16  # of a read. Each gives up the GIL, and may wait long to get it back.
 
 # UTF-32 comes first, as its little-endian mark starts with UTF-16's.
 _WIDE = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
@@ -53,6 +54,7 @@ def read_lines(stream: Stream, encoding: str | None, origin: Origin) -> Iterator
         raise InputError(
             f"unknown encoding {encoding!r}; use a name such as utf-8, cp1251 or shift_jis"
         ) from None
+    text._CHUNK_SIZE = _CHUNK_BYTES  # type: ignore[attr-defined]
     guess = _Utf8OrWindows(origin)
     try:
         for number, line in enumerate(iter(partial(text.readline, LONGEST), ""), 1):
@@ -128,7 +130,7 @@ class _Utf8OrWindows:
 
 def _is_sound(line: str) -> bool:
     try:
-        line.encode()
+        line.encode("utf-16")  # it refuses the same as UTF-8, and is quicker
     except UnicodeEncodeError:
         return False
     return True

@@ -14,6 +14,7 @@ from crosslane.errors import InputError
 
 Record = tuple[str, Any, int]  # a text, its id, and its line (or row) counted from 1
 Noun = Literal["text", "image"]
+Chore = Callable[[], bool]  # does what it can without waiting, and says whether any is left
 
 
 class SourceError(InputError):
@@ -122,6 +123,8 @@ class Source:
     paths: Mapping[str, Path] = field(default_factory=dict)
     parts: Sequence[Part] = ()  # a folder's files, as far as they have been opened
     noun: Noun = "text"  # what a record is. An image's text is its path.
+    # Has a chore done now and then, whenever reading a record might wait for a pipe.
+    while_waiting: Callable[[Chore], None] = lambda chore: None
 
     def origin_of(self, row: int) -> Origin:
         return self.parts[self._part_at(row)].origin if self.parts else self.origin

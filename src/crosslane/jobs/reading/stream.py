@@ -3,6 +3,7 @@
 import io
 import os
 import re
+import select
 import stat
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,10 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from crosslane.errors import InputError
-from crosslane.jobs.reading.source import Origin
+from crosslane.jobs.reading.source import Chore, Origin
 from crosslane.jobs.signatures import SIGNATURE
 
 _HEAD_BYTES = 1 << 16
+_CHORE_MILLISECONDS = 10
 
 _NOT_TEXT = {
     rb"PK\x03\x04": "a spreadsheet or a zip archive; save it as CSV, or unpack it",
@@ -40,11 +42,19 @@ class Stream(io.RawIOBase):
         self._replay = io.BytesIO(self.head)
         self._origin = origin
         self._position = 0
+        self._chore: Chore | None = None
+
+    def while_waiting(self, chore: Chore) -> None:
+        if not stat.S_ISREG(self.status.st_mode):
+            self._chore, self._pipe = chore, select.poll()
+            self._pipe.register(self.file, select.POLLIN)
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
+        while self._chore and self._chore() and not self._pipe.poll(_CHORE_MILLISECONDS):
+            pass
         try:
             count = self._replay.readinto(buffer) or self.file.readinto1(buffer)
         except OSError as error:

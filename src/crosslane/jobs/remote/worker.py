@@ -2,8 +2,10 @@
 
 import re
 from binascii import a2b_base64, b2a_base64
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from pathlib import Path
+from threading import Thread
 from typing import Any
 
 import msgspec
@@ -15,7 +17,7 @@ from crosslane.jobs.remote.client import Client, ServerError, message_of
 from crosslane.jobs.remote.particulars import Particulars
 from crosslane.jobs.results import Results
 from crosslane.jobs.tasks import Embed
-from crosslane.jobs.workers import About
+from crosslane.jobs.workers import About, T
 from crosslane.program import Floats
 
 _IN_FLIGHT = 4  # so that the server tokenizes, runs and writes at once
@@ -84,6 +86,19 @@ class Remote:
         usage.tokens += used.tokens
         usage.truncated += used.truncated
         return Results("embedding", vectors, np.arange(len(texts)))
+
+    def launch(self, work: Callable[[], T]) -> Future[T]:
+        """Not in a pool, whose threads would keep a stopped job waiting for the server."""
+        future: Future[T] = Future()
+
+        def settle() -> None:
+            try:
+                future.set_result(work())
+            except BaseException as error:
+                future.set_exception(error)
+
+        Thread(target=settle, name="crosslane-request", daemon=True).start()
+        return future
 
     def places(self) -> dict[str, str]:
         return {self.url: self.about.precision}
