@@ -16,9 +16,18 @@ from benchmarks.ray_rate import Series as RaySeries
 from benchmarks.report import Report
 from benchmarks.results import Figure, Key, Target
 from benchmarks.serving.series import Series as ServingSeries
+from benchmarks.tokenizing import Series as TokenizingSeries
 from benchmarks.vision.series import Series as VisionSeries
 
-_SERIES = Series, PreemptionSeries, ServingSeries, RaySeries, GenerationSeries, VisionSeries
+_SERIES = (
+    Series,
+    PreemptionSeries,
+    ServingSeries,
+    RaySeries,
+    TokenizingSeries,
+    GenerationSeries,
+    VisionSeries,
+)
 
 
 class Benchmark:

@@ -43,13 +43,21 @@ SUITES = (
     *(*CPU_SUITES, *GPU_SUITES, "scaling", *STARTUP_SUITES),
     *(*PIPELINE_SUITES, *PREFILTER_SUITES, *PREEMPTION_SUITES, *SERVING_SUITES),
     "ray",
+    "tokenizing",
     "sycl-bulk",
     *GENERATION_SUITES,
     *VISION_SUITES,
 )
 # The soak takes ten minutes and more, and SYCL needs `make sycl`, so they run only when named.
 DEFAULT_SUITES = tuple(suite for suite in SUITES if suite not in ("serving-soak", "sycl-bulk"))
-SMALL_ONLY = ("gpu-text", "scaling", *STARTUP_SUITES, *PREFILTER_SUITES, "generation-mixed")
+SMALL_ONLY = (
+    "gpu-text",
+    "tokenizing",
+    "scaling",
+    *STARTUP_SUITES,
+    *PREFILTER_SUITES,
+    "generation-mixed",
+)
 GROUPS = {
     "cpu": CPU_SUITES,
     "gpu": GPU_SUITES,
@@ -65,7 +73,7 @@ DECODERS = ("smollm2-q8_0", "smollm2-q4_0", "smollm2-q4_k_m", "1b-bf16", "1b-q8_
 MECHANISMS = (
     "gate",
     "forced",
-    "accented",
+    "helper",
     "switch",
     "queue",
     "priority",

@@ -19,24 +19,28 @@ from crosslane.program import Floats
 _SHORTEST_CALL = 1 / 8  # of the texts
 _SPARE = 1.05  # so that the call which is meant to be the last one is
 
-Answer = tuple[int, Floats]  # the index of a call's first text, and its vectors
+# With so many added tokens before it, the native tokenizer hands a text over whole.
+DOUBTFUL_START = "[MASK] " * 5
+
+Answer = tuple[Floats, Floats]  # the vectors that a call should give, and those that it gave
 
 
 class Bulk:
     def __init__(self, rig: Rig, count: int) -> None:
         self._rig = rig
         self._texts = Prose(rig.checkpoint.tokenizer(), "bulk").write(mixed_lengths(count, 0))
-        self._accented = [text.replace("e", "é") for text in self._texts]
-        self._expected: Floats | None = None
+        self._doubtful = [DOUBTFUL_START + text for text in self._texts]
+        self._expected: dict[bool, Floats] = {}  # for each kind of text
         self._accuracy = Figure()
         self._pace = 0.0  # texts a second, at best
 
     def warm(self, model: Model, job: Job) -> None:
         """The first time, this also takes the vectors that every later call is held to."""
         model.embed(self._of(job)[: ceil(len(self._texts) * _SHORTEST_CALL)], priority=job.priority)
-        if self._expected is None:
-            self._expected = self._embed(model, job.priority, self._texts)
-            sample = {self._texts[i]: self._expected[i] for i in spread(len(self._texts))}
+        if job.doubtful not in self._expected:
+            texts = self._of(job)
+            self._expected[job.doubtful] = expected = self._embed(model, job.priority, texts)
+            sample = {texts[i]: expected[i] for i in spread(len(texts))}
             self._rig.check_texts(self._accuracy, sample)
 
     def feed(
@@ -48,13 +52,14 @@ class Bulk:
         while (left := until - time.monotonic()) > 0:
             count = ceil(min(max(_SPARE * left * self._pace / jobs, most * _SHORTEST_CALL), most))
             texts = every if count == len(every) else every[first : first + count]
-            answers.append((first, self._embed(model, job.priority, texts)))
+            expected = self._expected[job.doubtful][first : first + count]
+            answers.append((expected, self._embed(model, job.priority, texts)))
         return answers
 
     def check(self, answers: list[Answer]) -> Figure:
         figure = Figure(cosine=self._accuracy.cosine, problem=self._accuracy.problem)
-        for first, vectors in answers:
-            expected, picked = self._expected[first : first + len(vectors)], spread(len(vectors))
+        for expected, vectors in answers:
+            picked = spread(len(vectors))
             _, problem = verify(vectors[picked], expected[picked], "bf16")
             if not np.einsum("ij,ij->i", vectors, expected).min() >= COSINE_FLOORS["bf16"]:
                 problem = "wrong vectors: the bulk job's differ from those of an undisturbed run"
@@ -62,7 +67,7 @@ class Bulk:
         return figure
 
     def _of(self, job: Job) -> list[str]:
-        return self._accented if job.accented else self._texts
+        return self._doubtful if job.doubtful else self._texts
 
     def _embed(self, model: Model, priority: str, texts: list[str]) -> Floats:
         start = time.monotonic()

@@ -50,8 +50,8 @@ _GATED = {"interleaved": True, "slack": 0.3e-3, "keeps": 0.88, "times_yields": T
 MECHANISM_ROWS = {
     "gate": Row("gate, queries routed", ROUTED, OFFLINE, **_GATED),
     "forced": Row("gate, queries on the GPU", ON_GPU, OFFLINE_ON_GPU, **_GATED),
-    "accented": Row(
-        "gate, no native tokenizer", ON_GPU, OFFLINE_ON_GPU._replace(accented=True), **_GATED
+    "helper": Row(
+        "gate, no native tokenizer", ON_GPU, OFFLINE_ON_GPU._replace(doubtful=True), **_GATED
     ),
     "queue": Row("one queue", ON_GPU, Job(SERVER, ON_GPU, "online")),
     "priority": Row("stream priority alone", ON_GPU, OFFLINE_ON_GPU, floor=1.0),

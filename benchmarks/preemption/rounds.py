@@ -28,7 +28,7 @@ class Job(NamedTuple):
     host: str  # the name of its worker
     model: Served | None = None
     priority: str = "offline"
-    accented: bool = False  # its texts give the same ids, but only through `tokenizers`
+    doubtful: bool = False  # its texts go through `tokenizers`, in a helper process
 
 
 @dataclass

@@ -70,14 +70,14 @@ def test_every_mechanism_can_be_chosen_and_no_other(capsys):
 def test_the_gated_rows_are_held_to_the_idle_tail_and_the_rate_alone():
     records = {IDLE: record(1.0), ALONE: record(rate=100)}
     records |= {GATE: record(1.25, 87), FORCED: record(1.35, 89)}
-    records[accented := MECHANISM_ROWS["accented"].name] = record(1.25, 89)
+    records[helper := MECHANISM_ROWS["helper"].name] = record(1.25, 89)
     assert outcomes(*summary("preemption-gpu", records)) == {
         f"{GATE}: p99 over idle": "met",
         f"{GATE}: rate kept": "missed",
         f"{FORCED}: p99 over idle": "missed",
         f"{FORCED}: rate kept": "met",
-        f"{accented}: p99 over idle": "met",
-        f"{accented}: rate kept": "met",
+        f"{helper}: p99 over idle": "met",
+        f"{helper}: rate kept": "met",
         "time to yield: p99": "met",
     }
 
