@@ -5,6 +5,7 @@ import sys
 
 from benchmarks import BenchmarkError, avx2, commands, machine, suites
 from benchmarks.contestants import Contestant
+from benchmarks.file_rate import Series as FileSeries
 from benchmarks.generation.series import Series as GenerationSeries
 from benchmarks.models import find_checkpoints
 from benchmarks.options import Options, parse
@@ -23,6 +24,7 @@ _SERIES = (
     Series,
     PreemptionSeries,
     ServingSeries,
+    FileSeries,
     RaySeries,
     TokenizingSeries,
     GenerationSeries,

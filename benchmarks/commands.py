@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import select
 import subprocess
 import tempfile
@@ -9,6 +10,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,6 +39,30 @@ print(model.encode([text]).tolist(), flush=True)
 """,
 }
 _POLL_SECONDS = 0.02
+_SUMMARY = re.compile(r"^Embedded .* on (.*) \(([\d.]+) s, ", re.MULTILINE)
+
+
+class Embedded(NamedTuple):
+    seconds: float  # as the summary gives them
+    devices: str
+    wall: float  # the seconds of the whole process
+
+
+def embed(launcher: Launcher, name: str, arguments: list[str | Path]) -> Embedded:
+    """Run `crosslane embed`."""
+    start = time.perf_counter()
+    process = launcher.python(name, ["-m", "crosslane", "embed", *arguments])
+    try:
+        process.wait(launcher.timeout)
+    except subprocess.TimeoutExpired:
+        raise launcher.timed_out() from None
+    finally:
+        process.end()
+    wall = time.perf_counter() - start
+    summary = _SUMMARY.search(process.log.read_text(errors="replace"))
+    if process.returncode or summary is None:
+        raise process.failure()
+    return Embedded(max(float(summary[2]), 0.01), summary[1], wall)
 
 
 def startup(
@@ -45,7 +71,7 @@ def startup(
     """From the start of Python to a printed vector, after one start that fills every cache."""
     texts = Prose(checkpoint.tokenizer(), "startup").write([QUERY_LENGTH])
     figures = {contestant: Figure() for contestant in contestants}
-    reference = _reference(launcher, checkpoint, texts)
+    expected = reference(launcher, checkpoint, texts)
     for timed in [False] + [True] * rounds:
         for contestant, figure in figures.items():
             if figure.problem is None:
@@ -54,7 +80,7 @@ def startup(
                     if timed:
                         figure.rounds.append(seconds)
                         figure.cost = median(figure.rounds)
-                        check(figure, vectors, reference, "bf16")
+                        check(figure, vectors, expected, "bf16")
     return list(figures.values())
 
 
@@ -68,9 +94,9 @@ def scaling(
     prose = Prose(checkpoint.tokenizer(), "scaling")
     files = [prose.write(12 + row % 17 for row in range(count)) for count in counts]
     ends = [texts[-CHECKED_TEXTS:] for texts in files]
-    references = [_reference(launcher, checkpoint, texts) for texts in ends]
+    references = [reference(launcher, checkpoint, texts) for texts in ends]
     results = []
-    for texts, reference in zip(files, references, strict=True):
+    for texts, expected in zip(files, references, strict=True):
         elapsed, memory = Figure(), Figure(unit=Unit.BYTES)
         with recording(elapsed), tempfile.TemporaryDirectory() as folder:
             source, output = Path(folder, "texts.txt"), Path(folder, "vectors.npy")
@@ -80,13 +106,13 @@ def scaling(
             vectors = np.load(output)
             if len(vectors) != len(texts):
                 raise BenchmarkError(f"wrote {len(vectors)} vectors for {len(texts)} lines")
-            check(elapsed, vectors[-CHECKED_TEXTS:], reference, "bf16")
+            check(elapsed, vectors[-CHECKED_TEXTS:], expected, "bf16")
         memory.problem = elapsed.problem
         results.append((elapsed, memory))
     return results
 
 
-def _reference(
+def reference(
     launcher: Launcher, checkpoint: Checkpoint, texts: list[str]
 ) -> NDArray[np.float32] | BenchmarkError:
     worker = Worker(launcher, "reference")

@@ -6,8 +6,6 @@ cold batches count, and starting Python, Ray and the model does not.
 """
 
 import os
-import re
-import subprocess
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -17,7 +15,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from benchmarks import BenchmarkError
+from benchmarks import BenchmarkError, commands
 from benchmarks.models import Checkpoint
 from benchmarks.options import Options
 from benchmarks.processes import Launcher
@@ -32,7 +30,6 @@ _LENGTHS = range(64, 193)
 _GPU_TEXTS_PER_SECOND = 16_000  # about an H100's; a trial would cost another start of PyTorch
 _TRIAL_TEXTS_PER_CPU = 32
 _COMPARED = 256  # with one another, to catch a mix-up
-_SUMMARY = re.compile(r"^Embedded .* on (.*) \(([\d.]+) s, ", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -64,14 +61,16 @@ class Series:
             rate = _GPU_TEXTS_PER_SECOND
             if device == "cpu":
                 _write(source, prose, few := _TRIAL_TEXTS_PER_CPU * len(os.sched_getaffinity(0)))
-                rate = few / self._embed("trial", [*command, folder / "trial.parquet"])[0]
+                trial = [*command, folder / "trial.parquet"]
+                rate = few / commands.embed(self.launcher, "ray-trial", trial).seconds
             texts = max(int(rate * _SECONDS * self.options.seconds), 1)
             tokens = _write(source, prose, texts)
             for figure, side, rest in (
                 (plain, "plain", [folder / "plain.parquet"]),
                 (on_ray, "ray", [folder / "ray", "--ray", "local"]),
             ):
-                seconds, devices = self._embed(f"{device}-{side}", [*command, *rest])
+                log = f"ray-{device}-{side}"
+                seconds, devices, _ = commands.embed(self.launcher, log, [*command, *rest])
                 figure.cost = seconds / tokens
                 figure.setting = f"{texts:,} texts in {seconds:.2f} s on {devices}"
             vectors, expected = (_read(folder / each, texts) for each in ("ray", "plain.parquet"))
@@ -79,20 +78,6 @@ class Series:
         theirs, ours = (Key(f"ray, {device}", model, side) for side in ("plain", "--ray local"))
         target = Target(ours, Rule.SPEEDUP, _LEAST_SHARE, (theirs,))
         self.report.add({theirs: plain, ours: on_ray}, [target])
-
-    def _embed(self, name: str, arguments: list[str | Path]) -> tuple[float, str]:
-        """The seconds and the devices that the summary gives."""
-        process = self.launcher.python(f"ray-{name}", ["-m", "crosslane", "embed", *arguments])
-        try:
-            process.wait(self.launcher.timeout)
-        except subprocess.TimeoutExpired:
-            raise self.launcher.timed_out() from None
-        finally:
-            process.end()
-        summary = _SUMMARY.search(process.log.read_text(errors="replace"))
-        if process.returncode or summary is None:
-            raise process.failure()
-        return max(float(summary[2]), 0.01), summary[1]
 
 
 def _write(path: Path, prose: Prose, texts: int) -> int:

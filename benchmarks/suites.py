@@ -42,6 +42,7 @@ VISION_SUITES = ("vision-cpu", "vision-gpu")
 SUITES = (
     *(*CPU_SUITES, *GPU_SUITES, "scaling", *STARTUP_SUITES),
     *(*PIPELINE_SUITES, *PREFILTER_SUITES, *PREEMPTION_SUITES, *SERVING_SUITES),
+    "file",
     "ray",
     "tokenizing",
     "sycl-bulk",
