@@ -9,9 +9,10 @@ import torch
 from triton.backends.compiler import GPUTarget
 
 from crosslane.backends.cuda import capabilities, eager
-from crosslane.backends.cuda.kernels import conv, linear
+from crosslane.backends.cuda.kernels import conv, linear, matmul
 from crosslane.backends.cuda.kernels.eager import list_tiles
-from crosslane.program import Activation, Window
+from crosslane.backends.cuda.kernels.matrix import Matrix
+from crosslane.program import Activation, Format, Window
 from tests.backends import op_table, paged_table
 from tests.backends.compiling import CASES, compile_candidates, compile_case, pretend_to_have
 
@@ -57,12 +58,15 @@ def compile_tiles(dtype, sizes):
 
 
 def compile_the_rest(dtype):
-    """Those that only single ops launch, and the one that no AMD GPU is offered."""
+    """Those that only single ops or cuBLAS launch, and the one that no AMD GPU is offered."""
     x, words = torch.empty(128, 128, dtype=dtype), partial(torch.empty, dtype=torch.int32)
     eager.total(x[:1], x[None])
     list_tiles(words(3, 16), words(4), words(2), 20, 16)()
     operands = linear.Operands(x, x, x, x[0], Activation.NONE)
     linear.Tiles(64, 64, 32, 4, 2, tma=True).bind(operands)()
+    matrix, floats = Matrix(Format.F32, 128, x), torch.empty(128)
+    stored = matmul.Operands(x, x, matrix, floats, Activation.SILU, x, x, words(1), floats, dtype)
+    matmul.Cublas().bind(stored)()
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ import torch
 
 from crosslane.backends import Device
 from crosslane.backends.cuda import backend, lanes
-from crosslane.backends.cuda.kernels import conv, linear
+from crosslane.backends.cuda.kernels import conv, linear, matmul
 from crosslane.backends.cuda.lowering import Slicing
 from crosslane.preemption.gates import gate_of
 
@@ -41,6 +41,8 @@ def choose(operands):
     """Large tiles, since the interpreter's time goes by the number of programs."""
     if isinstance(operands, linear.Operands):
         return linear.Tiles(128, 128, 128, 4, 1)
+    if isinstance(operands, matmul.Operands) and len(operands.x) > 2:
+        return matmul.Tiles(128, 128, 256, 4, 1)
     first = operands.candidates()[0]
     return conv.Implicit(512, 128, 128, 4, 1) if isinstance(first, conv.Implicit) else first
 

@@ -10,16 +10,15 @@ pytest.importorskip("triton")
 import torch
 
 from crosslane.backends.base import Lane
-from crosslane.backends.cuda.kernels import matmul
 from crosslane.backends.cuda.kernels.linear import Cublas, Operands, Tiles, candidates
-from crosslane.backends.cuda.kernels.matrix import Matrix
 from crosslane.backends.cuda.lowering import Slicing, Span, flops_per_row
 from crosslane.backends.cuda.staging import Bucket, bucket_size
 from crosslane.backends.cuda.tuning import is_right
-from crosslane.program import Activation, Format
+from crosslane.program import Activation
 from crosslane.program.cuts import cut, front_cut, tail_cut
 from tests.backends import op_table, paged_table
 from tests.backends.compiling import lines_from, on_host
+from tests.backends.pretend_gpu import choose as large_tiles
 from tests.backends.pretend_gpu import pretend
 
 pytestmark = pytest.mark.skipif(
@@ -36,9 +35,7 @@ class InterpretedLane(Lane):
     def _forward(self, batch, rows, port):
         bucket = Bucket(bucket_size(batch.token_count))
         ends = self._port.ends(bucket, mapped=True)
-        launches = self._lowered.launches(
-            self._span, bucket, *ends, lambda _: Tiles(128, 128, 128, 4, 1)
-        )
+        launches = self._lowered.launches(self._span, bucket, *ends, large_tiles)
 
         def execute(*_):
             for launch in launches:
@@ -63,9 +60,7 @@ class InterpretedBackend:
 @pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")  # dead rows
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize("case", op_table.CASES, ids=lambda case: case.name)
-def test_op_matches_the_reference(case, precision, monkeypatch):
-    # The interpreter's time goes by the number of programs.
-    monkeypatch.setattr(matmul, "_tiles", lambda *_: (128, 128, 256, 4, 1))
+def test_op_matches_the_reference(case, precision):
     is_slow = case.name.startswith(("decoder", "rope", "rms", "lookup"))
     shapes = [(3, 9)] if is_slow else [(70, 1, 33), (3, 9)]
     op_table.check(case, InterpretedBackend(precision), shapes)
@@ -99,16 +94,6 @@ def test_every_linear_candidate_is_right(rows):
     o = operands(rows)
     for candidate in [*candidates(o), Tiles(128, 128, 64, 4, 3, tma=True, persistent=True)]:
         assert is_right(candidate.bind(o), o), candidate
-
-
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("rows", [1, 32, 128, 256, 640])
-def test_every_tiling_of_a_matrix_is_right(rows):
-    o = operands(rows)
-    weight, live = Matrix(Format.F32, 72, o.weight), torch.tensor([rows], dtype=torch.int32)
-    epilogue = matmul.Epilogue(o.bias.float(), o.activation, None, None)
-    (launch,) = matmul.matmul(o.out, o.x, [weight], epilogue, live, torch.float16)
-    assert is_right(launch, o)
 
 
 def test_a_wrong_or_partial_candidate_is_rejected():

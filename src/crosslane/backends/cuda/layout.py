@@ -3,6 +3,7 @@
 import torch
 
 from crosslane.backends.cuda.kernels.draw import notes_floats
+from crosslane.backends.cuda.kernels.matmul import parts_floats
 from crosslane.backends.cuda.kernels.paged import scratch_floats
 from crosslane.backends.cuda.matrices import Run, runs_of
 from crosslane.backends.cuda.memory import aligned
@@ -71,6 +72,10 @@ class Layout:
         self.scratch = max((scratch_floats(op.heads, op.head_width) for op in cached), default=0)
         if (logits := program.output).rows is Rows.PICKS:
             self.scratch = max(self.scratch, notes_floats(largest.sequences, logits.width))
+        for op in program.ops:
+            if isinstance(op, Linear) and not self.is_tuned(op):
+                floats = parts_floats(largest.rows(op.out), op.x.width, op.out.width)
+                self.scratch = max(self.scratch, floats)
         self.staged = 0 if self.paged else largest.size  # a step is read where it arrives
         self.working_bytes = sum(
             map(aligned, (self.arena_bytes, 4 * self.staged, 4 * self.scratch))
@@ -94,7 +99,7 @@ class Layout:
         return torch.float32 if value.rows is Rows.SEQUENCES else self.dtype
 
     def is_tuned(self, op: Linear) -> bool:
-        """Whether it is a dense multiply in one type, which the kernels of `tuning.py` can do."""
+        """Whether it is a dense multiply in one type, which `kernels/linear.py` can do."""
         is_dense = op.gate is None and not (self.paged or isinstance(op.weight, Stored))
         return is_dense and self.forms(op.x)[0][1] == self.computes_in(op.out)
 

@@ -1,16 +1,17 @@
 """From a Program to kernel launches over one arena. Nothing here needs a real GPU."""
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Self
 
 import torch
 from torch import Tensor
 
 from crosslane.backends.cuda.item_buckets import LIVE, ItemBucket
+from crosslane.backends.cuda.kernels import matmul
 from crosslane.backends.cuda.kernels.draw import draw
 from crosslane.backends.cuda.kernels.launch import Launch
 from crosslane.backends.cuda.kernels.matrix import Matrix
+from crosslane.backends.cuda.kernels.operands import Candidate, Tunable
 from crosslane.backends.cuda.kernels.transfer import transfer
 from crosslane.backends.cuda.layout import Layout
 from crosslane.backends.cuda.memory import Block
@@ -115,8 +116,12 @@ class Lowered:
         paged = self._layout.paged
         fields = bucket.fields(source if paged else self._staged)
         payload = source[bucket.size : span.words(bucket)[0]]
-        choose = partial(self._contest.choose, choose)
-        p = Pass(self._layout, self._buffers, self._scratch, bucket, fields, payload, choose)
+
+        def best(o: Tunable) -> Candidate:
+            """A user's kernel cannot read a Matrix."""
+            return choose(o) if isinstance(o, matmul.Operands) else self._contest.choose(choose, o)
+
+        p = Pass(self._layout, self._buffers, self._scratch, bucket, fields, payload, best)
         launches = [slicing.checkpoint] if slicing else []
         if not paged:
             launches.append(transfer(self._staged, source[: bucket.size]))

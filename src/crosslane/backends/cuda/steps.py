@@ -8,13 +8,12 @@ import torch
 from torch import Tensor
 
 from crosslane.backends.cuda.item_buckets import EVERY, LIVE, ItemBucket
-from crosslane.backends.cuda.kernels import conv, linear
+from crosslane.backends.cuda.kernels import conv, linear, matmul
 from crosslane.backends.cuda.kernels.attention import attention
 from crosslane.backends.cuda.kernels.embed import embed
 from crosslane.backends.cuda.kernels.gather import gather
 from crosslane.backends.cuda.kernels.items import feed, join, patches
 from crosslane.backends.cuda.kernels.launch import Launch
-from crosslane.backends.cuda.kernels.matmul import Epilogue, matmul
 from crosslane.backends.cuda.kernels.matrix import Matrix
 from crosslane.backends.cuda.kernels.norm import norm
 from crosslane.backends.cuda.kernels.operands import Candidate, Tunable
@@ -164,9 +163,15 @@ def _linear_step(op: Linear, layout: Layout, weights: list[Tensor], matrices: li
         )
 
     def step(p: Pass) -> list[Launch]:
-        epilogue = Epilogue(weights[0], activation, p.optional(gate), p.optional(residual))
-        dtype = layout.computes_in(out)
-        return matmul(p.view(out), p.view(x), matrices, epilogue, p.live(out), dtype)
+        whole = matmul.Operands(
+            p.view(out), p.view(x), matrices[0], weights[0], activation, p.optional(gate),
+            p.optional(residual), p.live(out), p.scratch, layout.computes_in(out),
+        )  # fmt: skip
+        launches, first = [], 0
+        for matrix in matrices:
+            launches += p.tuned(whole.part(matrix, first))
+            first += len(matrix)
+        return launches
 
     return step
 

@@ -43,7 +43,7 @@ def is_right(launch: Launch, o: Tunable) -> bool:
     o.out.fill_(torch.nan)
     launch()
     got, want = o.sample()
-    close = (got - want).norm() <= TOLERANCE[o.x.dtype] * want.norm()
+    close = (got - want).norm() <= TOLERANCE[getattr(o, "dtype", o.x.dtype)] * want.norm()
     return bool(close and o.out.sum(dtype=torch.float32).isfinite())
 
 
@@ -54,10 +54,10 @@ def workspace_of(launch: Launch) -> int:
     return int(torch.cuda.memory_stats().get("allocated_bytes.all.allocated", 0) - before)
 
 
-def time_launch(launch: Launch) -> float:
-    """Milliseconds for one launch inside a graph, as it will run."""
-    graph = torch.cuda.CUDAGraph()
-    capture([launch] * _REPEATS, graph)
+def time_launch(*launches: Launch) -> float:
+    """Milliseconds for one launch inside a graph, as it will run. Several take turns."""
+    graph, repeated = torch.cuda.CUDAGraph(), launches * -(-_REPEATS // len(launches))
+    capture(repeated, graph)
     times = []
     for _ in range(5):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
@@ -67,12 +67,13 @@ def time_launch(launch: Launch) -> float:
         end.record()
         end.synchronize()
         times.append(start.elapsed_time(end))
-    return float(sorted(times)[2]) / _REPEATS
+    return float(sorted(times)[2]) / len(repeated)
 
 
 def _fastest(offered: list[Candidate], operands: Tunable) -> Candidate:
     # Random weights, so that one odd checkpoint cannot sway a choice that others will use.
     trial = operands.randomized(torch.Generator(operands.x.device).manual_seed(0))
+    turns = trial.cold() if hasattr(trial, "cold") else [trial]
     times, cause = {}, ""
     for candidate in offered:
         launch = candidate.bind(trial)
@@ -89,7 +90,7 @@ def _fastest(offered: list[Candidate], operands: Tunable) -> Candidate:
             log.info("%s cannot do %s%s", candidate, operands.shape, cause)
             continue
         if usable:
-            times[candidate] = time_launch(launch)
+            times[candidate] = time_launch(*map(candidate.bind, turns))
     if not times:
         raise DeviceError(f"no kernel does {operands.shape} correctly here{cause}")
     return min(times, key=times.__getitem__)

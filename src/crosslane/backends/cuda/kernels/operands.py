@@ -19,14 +19,17 @@ class Candidate(Protocol):
 
 
 class Tunable(Protocol):
-    """An op's tensors and settings. The last dimension of `out` is its columns."""
+    """An op's tensors and settings. The last dimension of `out` is its columns.
+
+    If its weights would not be in L2, `cold()` gives operands with copies of them, to time in turn.
+    """
 
     @property
     def out(self) -> Tensor: ...
 
     @property
     def x(self) -> Tensor:
-        """Its type is the one that the op computes in."""
+        """Its type is the one that the op computes in, unless there is a `dtype`."""
 
     @property
     def shape(self) -> str:
