@@ -106,7 +106,22 @@ def test_what_is_not_text_is_named(read, content, cause):
         read("a.csv", content)
 
 
-def test_an_endless_line_is_refused(read, monkeypatch):
+@pytest.mark.parametrize("size", [1, 2, 3, 5, 16, 999])
+def test_it_does_not_matter_where_reads_are_cut(read, monkeypatch, size):
+    monkeypatch.setattr(decoding, "_RUN_BYTES", size)
+    monkeypatch.setattr(decoding, "LONGEST", 8)  # characters, not bytes
+    content = "é\r\n\r\n\ufeffb\r😀😀😀😀\n" + "c\r" * 20 + "d\x1a"
+    result = read("a.txt", content)
+    assert result.texts == ["é", "b", "😀😀😀😀", *"c" * 20, "d"]
+    assert result.places == [1, *range(3, 26)]
+    with pytest.raises(InputError, match="line 4: it is not UTF-8, though line 2 is"):
+        read("a.txt", b"a\r\n\xc3\xa9\r\nb\r\n\xe9\r\n")
+    assert read("a.txt", b"\xe9\nNO\xc9\x92s\n").texts == ["é", "NOÉ\u2019s"]
+
+
+@pytest.mark.parametrize("size", [7, 999])
+def test_an_endless_line_is_refused(read, monkeypatch, size):
+    monkeypatch.setattr(decoding, "_RUN_BYTES", size)
     monkeypatch.setattr(decoding, "LONGEST", 100)
     with pytest.raises(InputError, match="line 2: the line reaches 100 characters"):
         read("a.txt", "a\n" + "b" * 500)

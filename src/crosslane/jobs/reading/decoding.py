@@ -3,7 +3,7 @@
 import codecs
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 
@@ -12,7 +12,7 @@ from crosslane.jobs.reading.source import Origin
 from crosslane.jobs.reading.stream import Stream
 
 LONGEST = 1 << 26  # characters in a line or a field; it bounds the memory that a bad file takes
-_CHUNK_BYTES = 1 << 16  # of a read. Each gives up the GIL, and may wait long to get it back.
+_RUN_BYTES = 1 << 16  # of a read. Each gives up the GIL, and may wait long to get it back.
 
 # UTF-32 comes first, as its little-endian mark starts with UTF-16's.
 _WIDE = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
@@ -48,17 +48,17 @@ def read_lines(stream: Stream, encoding: str | None, origin: Origin) -> Iterator
     encoding = _choose_encoding(stream.head, encoding, origin)
     try:
         is_utf8 = encoding is None or codecs.lookup(encoding).name in ("utf-8", "utf-8-sig")
-        errors = "surrogateescape" if is_utf8 else _FLAG_BAD_BYTES
-        text = io.TextIOWrapper(io.BufferedReader(stream), encoding or "utf-8", errors, newline="")
+        if not is_utf8:
+            text = io.TextIOWrapper(io.BufferedReader(stream), encoding, _FLAG_BAD_BYTES, "")
     except LookupError:
         raise InputError(
             f"unknown encoding {encoding!r}; use a name such as utf-8, cp1251 or shift_jis"
         ) from None
-    text._CHUNK_SIZE = _CHUNK_BYTES  # type: ignore[attr-defined]
     guess = _Utf8OrWindows(origin)
-    try:
-        for number, line in enumerate(iter(partial(text.readline, LONGEST), ""), 1):
-            if len(line) == LONGEST:
+
+    def checked(lines: Iterable[str], first: int) -> Iterator[str]:
+        for number, line in enumerate(lines, first):
+            if len(line) >= LONGEST:
                 raise origin.error(number, f"the line reaches {LONGEST:,} characters; split it")
             line = line.rstrip("\x1a")  # DOS ends a file with Ctrl-Z; other lines have a line end
             if not line.isascii():
@@ -70,8 +70,43 @@ def read_lines(stream: Stream, encoding: str | None, origin: Origin) -> Iterator
                 line = line.removeprefix(_MARK)  # files joined with cat have one each
             if line:
                 yield line
-    except UnicodeError as error:
-        raise origin.error(None, f"it is not {encoding} ({error}); check --encoding") from error
+
+    if not is_utf8:
+        try:
+            yield from checked(iter(partial(text.readline, LONGEST), ""), 1)
+        except UnicodeError as error:
+            raise origin.error(None, f"it is not {encoding} ({error}); check --encoding") from error
+        return
+    first = 1
+    for run in _runs_of_lines(stream):
+        raw = run.splitlines(keepends=True) if b"\r" in run else io.BytesIO(run).readlines()
+        is_known = encoding is not None or guess.is_surely_utf8 or run.isascii()
+        if is_known and len(run) < LONGEST and (lines := _if_ordinary(raw)):
+            yield from lines
+        else:
+            yield from checked([line.decode(errors="surrogateescape") for line in raw], first)
+        first += len(raw)
+
+
+def _runs_of_lines(stream: Stream) -> Iterator[bytes]:
+    """Whole lines, but for the last, which may have no end or be the start of one too long."""
+    held = bytearray()
+    while len(held) < 4 * LONGEST and (data := stream.read(_RUN_BYTES)):
+        end = max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1  # an LF may follow a last CR
+        if end or held.endswith(b"\r"):
+            yield b"".join([held, data[:end]])
+            held.clear()
+        held += data[end:]
+    if held:
+        yield bytes(held)
+
+
+def _if_ordinary(raw: list[bytes]) -> list[str] | None:
+    """The lines, if each is UTF-8 and has its end. They then need no check of their own."""
+    if raw[-1].endswith((b"\n", b"\r")):
+        with suppress(UnicodeDecodeError):
+            return [line.decode().removeprefix(_MARK) for line in raw]
+    return None
 
 
 def _let_through(number: int, cause: str, origin: Origin, is_safe: bool) -> None:
@@ -89,9 +124,13 @@ class _Utf8OrWindows:
         self._is_utf8 = True
         self._decided_at = 0
 
+    @property
+    def is_surely_utf8(self) -> bool:
+        return self._is_utf8 and self._decided_at > 0
+
     def settle(self, line: str, number: int) -> str:
         is_utf8 = _is_sound(line)
-        if is_utf8 and self._is_utf8 and self._decided_at:
+        if is_utf8 and self.is_surely_utf8:
             return line
         data = line.encode("utf-8", "surrogateescape")
         is_either = is_utf8 and _CAPITAL_AND_MARK.sub(b"", data).isascii()
@@ -130,7 +169,7 @@ class _Utf8OrWindows:
 
 def _is_sound(line: str) -> bool:
     try:
-        line.encode("utf-16")  # it refuses the same as UTF-8, and is quicker
+        line.encode()
     except UnicodeEncodeError:
         return False
     return True
