@@ -19,7 +19,8 @@ _PIECE = 2**22  # weights that are repacked at once
 def dense(held: Held, key: Hashable, slab: Slab, dtype: type[np.floating[Any]]) -> Block:
     """[width, rows]"""
     return held.upload(
-        (key, "transposed", dtype), lambda: slab.read(0, slab.rows).T.astype(dtype, order="C")
+        (key, "transposed", np.dtype(dtype)),
+        lambda: slab.read(0, slab.rows).T.astype(dtype, order="C"),
     )
 
 
@@ -50,7 +51,8 @@ def _in_panels(slab: Slab) -> dict[str, NDArray[Any]]:
         rows = slab.read(start, min(start + step, slab.rows))
         rows = np.pad(rows, [(0, -len(rows) % _PANEL), (0, 0)])
         for name, plane in repack(slab.format, rows).items():
-            read_as = {"scales": plane.dtype, "subscales": np.uint16}.get(name, np.uint32)
+            word = np.dtype("u2" if name == "subscales" else "u4")
+            read_as = plane.dtype if name == "scales" else word
             piece = plane.reshape(len(rows) // _PANEL, _PANEL, -1).view(read_as).swapaxes(1, 2)
             if start == 0:
                 planes[name] = np.empty((-(-slab.rows // _PANEL), *piece.shape[1:]), piece.dtype)
