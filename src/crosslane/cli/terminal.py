@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING
 from crosslane.cli.wording import count, listed, printable
 
 if TYPE_CHECKING:
+    from rich.progress import Progress
+
     from crosslane.jobs.outputs import Targets
     from crosslane.jobs.reading import Source
     from crosslane.jobs.tally import Tally
@@ -44,17 +46,11 @@ def saying_warnings() -> Iterator[None]:
         log.removeHandler(handler)
 
 
-@contextmanager
-def progress_bar(source: Source, *, shares_stdout: bool) -> Iterator[Callable[[Tally], None]]:
-    """Only on a terminal, and not on one where results are being printed."""
-    if not os.isatty(2) or (shares_stdout and os.isatty(1)):
-        yield lambda tally: None
-        return
-
+def job_bar() -> Progress:
     from rich import progress
     from rich.console import Console
 
-    with progress.Progress(
+    return progress.Progress(
         progress.BarColumn(),
         progress.TaskProgressColumn(),
         progress.TextColumn("{task.description}"),
@@ -63,7 +59,17 @@ def progress_bar(source: Source, *, shares_stdout: bool) -> Iterator[Callable[[T
         refresh_per_second=4,
         transient=True,
         redirect_stdout=False,
-    ) as bar:
+    )
+
+
+@contextmanager
+def progress_bar(source: Source, *, shares_stdout: bool) -> Iterator[Callable[[Tally], None]]:
+    """Only on a terminal, and not on one where results are being printed."""
+    if not os.isatty(2) or (shares_stdout and os.isatty(1)):
+        yield lambda tally: None
+        return
+
+    with job_bar() as bar:
         job = bar.add_task("", total=None if source.fraction_read() is None else 1)
 
         def show(tally: Tally) -> None:

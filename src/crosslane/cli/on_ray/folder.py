@@ -6,7 +6,6 @@
 So a worker that was given up for dead, and still writes, cannot reach the output.
 """
 
-import os
 import secrets
 import shutil
 from collections.abc import Iterator
@@ -14,7 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from crosslane.errors import OutputError
-from crosslane.jobs.writing.destination import reporting
+from crosslane.jobs.writing.destination import reporting, sync_folder
 
 _OTHER_FORMATS = (".npy", ".jsonl")
 
@@ -40,7 +39,7 @@ class Folder:
     def publish(self, pieces: int) -> None:
         if missing := pieces - len(self._accepted):
             raise _refusal(self.name, f"Ray dropped {missing:,} of its parts; run the job again")
-        _sync(self.parts)
+        sync_folder(self.parts)
         target = self.name.resolve()
         try:
             self.parts.rename(target)  # which replaces nothing but an empty folder
@@ -49,7 +48,7 @@ class Folder:
             raise _refusal(
                 self.name, f"{error.strerror}; the whole output is in {self.parts}, so move that"
             ) from error
-        _sync(target.parent)
+        sync_folder(target.parent)
 
 
 @contextmanager
@@ -82,12 +81,3 @@ def building(name: Path, input_: Path) -> Iterator[Folder]:
 
 def _refusal(name: Path, message: str) -> OutputError:
     return OutputError(f"cannot write {name}: {message}")
-
-
-def _sync(folder: Path) -> None:
-    with suppress(OSError):  # some shared file systems refuse
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

@@ -6,10 +6,8 @@ import time
 from collections.abc import Iterator
 from typing import Self
 
-from rich import progress
-from rich.console import Console
-
 from crosslane.cli.on_ray.worker import Receipt
+from crosslane.cli.terminal import job_bar
 from crosslane.cli.wording import count, listed
 
 
@@ -19,16 +17,7 @@ class Progress:
         self._receipts: list[Receipt] = []
         self._texts = 0
         self._start, self._seconds = math.inf, 0.0
-        self._bar = progress.Progress(
-            progress.BarColumn(),
-            progress.TaskProgressColumn(),
-            progress.TextColumn("{task.description}"),
-            progress.TimeRemainingColumn(),
-            console=Console(stderr=True),
-            refresh_per_second=4,
-            transient=True,
-            redirect_stdout=False,
-        )
+        self._bar = job_bar()
         self._job = self._bar.add_task("waiting for the engines", total=texts)
 
     def __enter__(self) -> Self:
