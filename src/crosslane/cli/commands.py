@@ -44,7 +44,7 @@ def crosslane(
         typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
-    """Embed, rerank, classify and generate text on CPU matrix units and GPU Tensor Cores."""
+    """Run text and image models on the CPU's matrix units and the GPU's Tensor Cores."""
 
 
 @app.command()

@@ -80,14 +80,15 @@ def load(
     gpu_layers: int | None = None,
     shares: Sequence[float] | None = None,
 ) -> Model:
-    """Load a model from the Hugging Face hub, a folder or a GGUF file.
+    """Load a model from the Hugging Face hub, a folder, or a GGUF or ONNX file.
 
-    `device` is auto (the CPU and every usable GPU), or one or more of cpu, cuda[:N], sycl[:N] and
-    reference, with commas between. Each batch goes where it will finish first, unless `plan`
-    forces cpu, gpu, cpu+gpu or gpu+cpu. `precision` is auto, or one that `crosslane devices`
-    lists. `threads` limits the CPU's compute threads. A call is refused while `max_queue` tokens
-    are waiting. A model that is in the cache loads with no network request, unless `revision`
-    names a branch or a tag. `quantize` is q8_0 or q4_0, for weights that are not yet quantized.
+    `device` is auto (the CPU, and every NVIDIA GPU that is known to run such a model), or one or
+    more of cpu, cuda[:N], sycl[:N] and reference, with commas between. Each batch goes where it
+    will finish first, unless `plan` forces cpu, gpu, cpu+gpu or gpu+cpu. `precision` is auto, or
+    one that `crosslane devices` lists. `threads` limits the CPU's compute threads. A call is
+    refused while `max_queue` tokens are waiting. A model that is in the cache loads with no network
+    request, unless `revision` names a branch or a tag. `quantize` is q8_0 or q4_0, for weights that
+    are not yet quantized.
 
     The rest are for a model that generates text, which lives on the first device unless it is
     split. `cache` is the size of its KV cache: a count of bytes, or text such as "2GiB".
