@@ -22,7 +22,7 @@ def _weights(old: int, new: int, antialias: bool) -> NDArray[np.float64]:
         weights = _cubic((np.arange(old) - centres) / max(old / new, 1), -0.5)
         return np.asarray(weights / weights.sum(axis=1, keepdims=True))
     taps = np.arange(-2, old + 2)
-    return _cubic(taps - centres, -0.75) @ np.eye(old)[taps.clip(0, old - 1)]
+    return np.asarray(_cubic(taps - centres, -0.75) @ np.eye(old)[taps.clip(0, old - 1)])
 
 
 def _cubic(distance: NDArray[np.float64], a: float) -> NDArray[np.float64]:

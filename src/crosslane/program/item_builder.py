@@ -25,7 +25,7 @@ from crosslane.program.stored import Floats
 # An item with no tokens of its own counts as one for so many numbers of its largest value. That is
 # about a text encoder's widest row, so a batch of either takes about as much memory.
 _NUMBERS_PER_TOKEN = 4096
-MOST_NUMBERS = 2**30  # kernels index within an item in 32 bits
+MOST_ITEM_NUMBERS = 2**30  # kernels index within an item in 32 bits
 
 
 class ItemBuilder(Builder):
@@ -136,8 +136,8 @@ def _pixels(x: Value) -> Value:
 def _slid(x: Value, window: Window, width: int) -> Value:
     grid, (top, left, bottom, right) = window.over(_pixels(x).grid), window.padding
     padded = (x.grid[0] + top + bottom) * (x.grid[1] + left + right) * x.width
-    if max(padded, grid[0] * grid[1] * width) > MOST_NUMBERS:
-        raise ValueError(f"with its padding, an item has over {MOST_NUMBERS:,} numbers")
+    if max(padded, grid[0] * grid[1] * width) > MOST_ITEM_NUMBERS:
+        raise ValueError(f"with its padding, an item has over {MOST_ITEM_NUMBERS:,} numbers")
     return Value(Rows.PIXELS, width, grid)
 
 

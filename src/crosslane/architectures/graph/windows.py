@@ -22,7 +22,7 @@ from crosslane.architectures.graph.tensors import (
 )
 from crosslane.architectures.graph.uses import Use, within
 from crosslane.program import Pooling, Value, Window
-from crosslane.program.item_builder import MOST_NUMBERS
+from crosslane.program.item_builder import MOST_ITEM_NUMBERS
 
 _DIMENSIONS = "only 1-D and 2-D are supported"
 _PADDING = "it may only add a finite constant, around the pixels"
@@ -200,8 +200,8 @@ def _window(use: Use, image: _Image, sizes: Sequence[int]) -> Window:
     height, width = image.tensor.value.grid
     padded = height + abs(top) + abs(bottom), width + abs(left) + abs(right)
     require_size(*padded)
-    if math.prod(padded) * image.tensor.value.width > MOST_NUMBERS:
-        raise UnsupportedError(f"with its padding, a sample has over {MOST_NUMBERS:,} numbers")
+    if math.prod(padded) * image.tensor.value.width > MOST_ITEM_NUMBERS:
+        raise UnsupportedError(f"with its padding, a sample has over {MOST_ITEM_NUMBERS:,} numbers")
     return Window(image.pair(sizes, 1), image.pair(strides, 1), padding, image.pair(dilations, 1))
 
 

@@ -13,7 +13,7 @@ from threading import Lock
 from typing import BinaryIO
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from crosslane.checkpoints import Preprocessing
 from crosslane.engine.images.sources import (
@@ -53,7 +53,7 @@ def decode(source: object, steps: Preprocessing) -> Item:
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         most = min(MAX_PIXELS, Image.MAX_IMAGE_PIXELS or MAX_PIXELS)
         raise Unusable(f"has more than the limit of {most:,} pixels; scale it down") from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise Unusable(
             f"is not a {_READABLE} image, or its header is corrupt; save it as one of those"
         ) from None

@@ -87,9 +87,9 @@ class ImageModel(Model):
     async def aembed_chunks(self, *_: Any, **__: Any) -> NoReturn:
         raise self._interface.cannot("embed_chunks")
 
-    embed = blocking(aembed)  # type: ignore[assignment]
-    classify = blocking(aclassify)  # type: ignore[assignment]
-    embed_chunks = blocking(aembed_chunks)
+    embed = blocking(aembed)  # type: ignore[arg-type]
+    classify = blocking(aclassify)  # type: ignore[arg-type]
+    embed_chunks = blocking(aembed_chunks)  # type: ignore[arg-type]
 
     async def _columns(
         self,
