@@ -31,7 +31,6 @@ void describe(std::ostream& out, const sycl::device& device) {
   text("model", device.get_info<info::name>());
   text("runtime", runtime.str());
   text("driver", device.get_info<info::driver_version>());
-  number("vendor", device.get_info<info::vendor_id>());
   number("is_cpu", device.is_cpu());
   number("memory_bytes", device.get_info<info::global_mem_size>());
   number("local_bytes", device.get_info<info::local_mem_size>());

@@ -1,5 +1,7 @@
 """Decoders: the paged table, quantized weights, splits, and a real model."""
 
+import gc
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -10,7 +12,7 @@ from crosslane.backends.reference import ReferenceBackend
 from crosslane.backends.sycl import matrices
 from crosslane.backends.sycl.backend import SyclBackend
 from crosslane.errors import DeviceError
-from crosslane.program import Batch, Builder, Format, Step, Stored, Stretch
+from crosslane.program import Batch, Builder, Format, Norm, Step, Stored, Stretch
 from crosslane.program.splits import by_layers, by_rows
 from tests.backends import op_table, paged_table
 from tests.backends.op_table import QUANTIZED, VOCABULARY, Case, stored
@@ -100,6 +102,28 @@ def test_a_split_over_two_back_ends_equals_the_whole(device, split, format_):
     stages, backends = split(program), [SyclBackend(device, "fp32") for _ in range(2)]
     assert {index for stage in stages for index, _ in stage} == {0, 1}
     test_splits.assert_equals_whole(program, stages, backends)
+
+
+def test_a_row_split_may_pass_the_range_of_fp16(device):
+    program = test_splits.decoder(layers=1)
+    feed_forward_norm = [op for op in program.ops if isinstance(op, Norm)][1]
+    feed_forward_norm.weight[:] *= 1000  # so the gated products are about a million
+    backends = [SyclBackend(device, "fp16") for _ in range(2)]
+    whole = test_splits.logits([[(0, program)]], backends)
+    split = test_splits.logits(by_rows(program, [1, 1]), backends)
+    np.testing.assert_allclose(split, whole, atol=0.01 * whole.std(), equal_nan=False)
+
+
+def test_a_cache_of_the_spare_bytes_fits_beside_every_lane_of_a_split(device):
+    gc.collect()
+    budget = SyclBackend(device).handle.ask("used_bytes") + 2**26
+    backend, program = SyclBackend(device, "fp16", budget), test_splits.decoder()
+    parts = [stage[0][1] for stage in by_rows(program, [1, 1])]
+    together = replace(program, ops=tuple(op for part in parts for op in part.ops))
+    pages = int(backend.spare_bytes(together) // backend.page_bytes(together))
+    lanes = [backend.compile_paged(part, pages) for part in parts]
+    lanes += list(map(backend.compile_offline, parts, lanes))
+    assert budget - 2**24 < backend.handle.ask("used_bytes") <= budget
 
 
 @pytest.mark.hub

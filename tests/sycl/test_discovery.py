@@ -25,9 +25,11 @@ def test_the_command_lists_it_with_its_capabilities(device):
     ("facts", "precisions", "problem"),
     [
         ({"is_cpu": False, "has_fp16": True}, ("fp16", "fp32"), None),
-        ({"has_fp16": False}, ("fp32",), None),
-        ({"has_fp16": False, "has_usm": False}, ("fp32",), "no unified shared memory"),
-        ({"has_fp16": False, "local_bytes": 16 << 10}, ("fp32",), "32 KiB of local memory"),
+        ({"is_cpu": True}, ("fp32", "fp16"), None),
+        ({"is_cpu": False, "has_fp16": False}, ("fp16", "fp32"), "need fp16"),
+        ({"is_cpu": False, "has_usm": False}, ("fp16", "fp32"), "no unified shared memory"),
+        ({"is_cpu": False, "local_bytes": 16 << 10}, ("fp16", "fp32"), "32 KiB of local memory"),
+        ({"is_cpu": True, "local_bytes": 32 << 10}, ("fp32", "fp16"), "64 KiB of local memory"),
     ],
 )
 def test_what_a_device_offers_follows_its_facts(device, monkeypatch, facts, precisions, problem):
@@ -46,6 +48,19 @@ def test_auto_says_when_it_may_have_left_a_gpu_out(device, monkeypatch, tmp_path
         (tmp_path / "renderD128").touch()
     assert [backend.device for backend in open_backends()] == ["cpu"]
     assert ("--device sycl" in caplog.text) == has_gpu
+
+
+@pytest.mark.parametrize("has_gpu", [False, True])
+def test_a_cpu_that_stands_in_for_a_gpu_is_mentioned(
+    device, monkeypatch, tmp_path, caplog, has_gpu
+):
+    cpu = replace(discovery.all_facts()[0], is_cpu=True, local_bytes=64 << 10)
+    monkeypatch.setattr(discovery, "all_facts", lambda: [cpu])
+    monkeypatch.setattr(discovery, "_RENDER_NODES", tmp_path)
+    if has_gpu:
+        (tmp_path / "renderD128").touch()
+    open_backends("sycl")
+    assert ("Level Zero" in caplog.text) == has_gpu
 
 
 def test_auto_does_not_load_it():

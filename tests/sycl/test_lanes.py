@@ -52,7 +52,8 @@ def test_closing_gives_all_the_memory_back(backend):
 def test_a_block_is_used_again(device):
     handle = SyclBackend(device).handle
     address = Block(handle, 12_345_678).address
-    assert Block(handle, 12_345_000).address == address
+    other = Block(handle, 11_000_000)  # with no pool, this would take the freed space
+    assert Block(handle, 12_345_000).address == address != other.address
 
 
 def test_too_much_memory_is_a_device_error(device):

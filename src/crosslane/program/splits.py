@@ -81,6 +81,13 @@ def by_rows(program: Program, shares: Sequence[float]) -> Stages:
     return [[(device, replace(program, ops=part)) for device, part in stage] for stage in stages]
 
 
+def parts_of(joined: Program) -> Iterator[Program]:
+    """The parts that were joined to weigh one device's load. Each Input starts one."""
+    starts = (at for at, op in enumerate(joined.ops) if at and isinstance(op, Input))
+    for start, stop in pairwise([0, *starts, len(joined.ops)]):
+        yield replace(joined, ops=joined.ops[start:stop])
+
+
 def _attention_parts(ops: Ops, shares: Sequence[float]) -> Iterator[tuple[int, Ops]]:
     """By key/value heads, each with the queries that read it."""
     norm, qkv, rope, attention, output = cast(tuple[Norm, Linear, Rope, Attention, Linear], ops)

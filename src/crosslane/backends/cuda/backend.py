@@ -3,9 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import cached_property
-from itertools import pairwise
 
 import numpy as np
 import torch
@@ -34,7 +32,8 @@ from crosslane.backends.cuda.streams import Place, setup_stream
 from crosslane.backends.cuda.suspension import suspension_of
 from crosslane.backends.cuda.tuning import setting
 from crosslane.preemption._gate import Gate
-from crosslane.program import Input, Op, Program
+from crosslane.program import Op, Program
+from crosslane.program.splits import parts_of
 
 _MAX_TOKENS = 32768
 _STEP_TOKENS = 1024
@@ -91,11 +90,9 @@ class CudaBackend(Backend):
         return page_bytes(program, self.precision)
 
     def spare_bytes(self, program: Program) -> float:
-        """It leaves room for offline lanes too. Each Input starts a part, with its own lanes."""
-        starts = (at for at, op in enumerate(program.ops) if at and isinstance(op, Input))
+        """It leaves room for offline lanes too. Each part has its own lanes."""
         needed = 0
-        for start, stop in pairwise([0, *starts, len(program.ops)]):
-            part = replace(program, ops=program.ops[start:stop])
+        for part in parts_of(program):
             layout, port = self._paged_layout(part, _STEP_TOKENS, 0)
             needed += layout.total_bytes + layout.working_bytes + 2 * port
         room = budget_of(self._device, self._memory).room()

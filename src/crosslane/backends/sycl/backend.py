@@ -8,7 +8,7 @@ import numpy as np
 
 from crosslane.backends.base import Backend, Device, Lane, Worked
 from crosslane.backends.sycl import decoders
-from crosslane.backends.sycl.discovery import all_facts, index_of
+from crosslane.backends.sycl.discovery import all_facts, index_of, mention_missing_gpu
 from crosslane.backends.sycl.library import Request
 from crosslane.backends.sycl.lowering import lower
 from crosslane.backends.sycl.memory import Handle, Held
@@ -17,11 +17,14 @@ from crosslane.errors import CrosslaneError
 from crosslane.preemption._gate import Gate
 from crosslane.preemption.gates import gate_of
 from crosslane.program import Batch, Floats, Program, Rows, Step
+from crosslane.program.splits import parts_of
 
 _GPU_TOKENS, _CPU_TOKENS = 8192, 2048
 # Offline work yields only between kernels, so its batches keep the largest to so many products.
 _GPU_SLICE, _CPU_SLICE = 1 << 32, 1 << 27
 _STEP_TOKENS, _MOST_PICKS = 256, 128  # each pick is a row of logits
+_HEADROOM = 512 << 20  # for the runtime's kernels and graphs, and oneMKL
+_POOL_ROUNDING = 17 / 16  # at most
 
 
 class SyclBackend(Backend):
@@ -32,6 +35,7 @@ class SyclBackend(Backend):
         self.device = self.station = device.name
         self.precision = device.choose_precision(precision)
         self.hardware = f"sycl {facts.model} {facts.driver} {facts.compute_units} units"
+        mention_missing_gpu()
         self.gate = gate_of(self.device)
         self.handle = Handle(device.name, index_of(device))
 
@@ -58,13 +62,14 @@ class SyclBackend(Backend):
         return decoders.page_bytes(program, self.precision)
 
     def spare_bytes(self, program: Program) -> float:
-        free: float = self.handle.ask("free_bytes")
+        free = self.handle.ask("free_bytes") - _HEADROOM
         if self._memory is not None:
             free = min(free, self._memory - self.handle.ask("used_bytes"))
-        limits = Limits(_STEP_TOKENS, _MOST_PICKS)
-        largest = sorted(4 * limits.rows_of(op.out) * op.out.width for op in program.ops)[-5:]
-        arenas = 2 * sum(largest)  # online and offline
-        return free - decoders.weight_bytes(program, self.precision) - arenas
+        limits, arenas = Limits(_STEP_TOKENS, _MOST_PICKS), 0
+        for part in parts_of(program):
+            sizes = sorted(4 * limits.rows_of(op.out) * op.out.width for op in part.ops)
+            arenas += 2 * sum(sizes[-5:])  # online and offline
+        return free / _POOL_ROUNDING - decoders.weight_bytes(program, self.precision) - arenas
 
 
 class SyclLane(Lane):

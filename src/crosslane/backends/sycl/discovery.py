@@ -12,7 +12,7 @@ from crosslane.errors import DeviceError
 
 _RENDER_NODES = Path("/dev/dri")
 # What the kernels ask of a work-group.
-_LEAST_GROUP, _LEAST_LOCAL_BYTES = 256, 32 << 10
+_LEAST_GROUP, _GPU_LOCAL_BYTES, _CPU_LOCAL_BYTES = 256, 32 << 10, 64 << 10
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,6 @@ class Facts:
     model: str
     runtime: str
     driver: str
-    vendor: int  # its PCI id
     is_cpu: bool
     memory_bytes: int
     local_bytes: int
@@ -49,10 +48,20 @@ def mention_gpus() -> None:
 
     Starting the runtime takes time and spoils later forks, so it is not asked.
     """
-    if library.PATH.exists() and any(_RENDER_NODES.glob("renderD*")):
+    if library.PATH.exists() and _has_render_node():
         logging.getLogger("crosslane").warning(
             "SYCL devices are left out: their kernels have not been run on a GPU yet; to opt in, "
             'name the device (device="sycl", or --device sycl)'
+        )
+
+
+def mention_missing_gpu() -> None:
+    """`make sycl` installs a CPU runtime, so there is a sycl:0 even with no driver for the GPU."""
+    if all_facts()[0].is_cpu and _has_render_node():
+        logging.getLogger("crosslane").warning(
+            "SYCL finds no GPU, so sycl:0 is the CPU; an Intel GPU needs its compute driver, the "
+            "Level Zero loader, and access to %s/renderD*",
+            _RENDER_NODES,
         )
 
 
@@ -67,16 +76,21 @@ def index_of(device: Device) -> int:
     return int(device.name.removeprefix("sycl:"))
 
 
+def _has_render_node() -> bool:
+    return any(_RENDER_NODES.glob("renderD*"))
+
+
 def _device(name: str, facts: Facts) -> Device:
-    precisions: tuple[str, ...] = ("fp32",)
-    if facts.has_fp16:
-        precisions = ("fp32", "fp16") if facts.is_cpu else ("fp16", "fp32")
+    precisions = ("fp32", "fp16") if facts.is_cpu else ("fp16", "fp32")
+    local_bytes = _CPU_LOCAL_BYTES if facts.is_cpu else _GPU_LOCAL_BYTES
     problem = None
     if not facts.has_usm:
         problem = "its driver has no unified shared memory; update the driver"
-    elif facts.max_group < _LEAST_GROUP or facts.local_bytes < _LEAST_LOCAL_BYTES:
+    elif not facts.has_fp16:
+        problem = "the kernels need fp16, in either precision; use another device"
+    elif facts.max_group < _LEAST_GROUP or facts.local_bytes < local_bytes:
         problem = (
-            f"the kernels need work-groups of {_LEAST_GROUP} with {_LEAST_LOCAL_BYTES >> 10} KiB "
+            f"the kernels need work-groups of {_LEAST_GROUP} with {local_bytes >> 10} KiB "
             "of local memory; use another device"
         )
     features = [

@@ -101,7 +101,7 @@ class _Same:
 
 def _halves(program: Program) -> set[Value]:
     """The values that fp16 rounds. A decoder's can pass its range, so there it is none of them."""
-    if any(isinstance(op, Attention) and op.ahead == 0 for op in program.ops):
+    if program.paged or any(isinstance(op, Attention) and op.ahead == 0 for op in program.ops):
         return set()
     inner = (op for op in program.ops[:-1] if not isinstance(op, Input))
     return {op.out for op in inner if op.out.rows in (Rows.TOKENS, Rows.PIXELS)}
