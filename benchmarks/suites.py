@@ -114,17 +114,20 @@ def events(suite: str, model: str, amx: bool) -> Iterator[Event]:
         case "cpu-query":
             for work, pause in (("back to back", 0.0), ("10 ms gaps", GAP_SECONDS)):
                 goals = (
-                    [(OURS_BF16, 4.0 if small else 3.0, AMX_PEERS)]
+                    [(OURS_BF16, 7.0 if small else 3.0, AMX_PEERS)]
                     if amx
-                    else [(OURS_FP32, 1.2, (ORT_FP32,)), (OURS_INT8, 1.2, (ORT_INT8,))]
+                    else [(OURS_FP32, 1.5, (ORT_FP32,)), (OURS_INT8, 1.5, (ORT_INT8,))]
                 )
                 queries = partial(workloads.queries, pause=pause)
                 yield _speedups(f"cpu-query, {work}", model, queries, goals)
         case "cpu-bulk":
             goals = (
-                [(OURS_BF16, 1.7, AMX_PEERS), (OURS_INT8, 2.5, (*AMX_PEERS, ORT_INT8))]
+                [
+                    (OURS_BF16, 2.5 if small else 2.0, AMX_PEERS),
+                    (OURS_INT8, 4.0 if small else 3.5, (*AMX_PEERS, ORT_INT8)),
+                ]
                 if amx
-                else [(OURS_FP32, 1.0, (ORT_FP32,)), (OURS_INT8, 1.0, (ORT_INT8,))]
+                else [(OURS_FP32, 1.1, (ORT_FP32,)), (OURS_INT8, 1.3, (ORT_INT8,))]
             )
             texts = max(CPUS, 4) * (16 if small else 8)
             yield _speedups(suite, model, partial(workloads.ladder, texts=texts), goals)
@@ -141,7 +144,7 @@ def events(suite: str, model: str, amx: bool) -> Iterator[Event]:
                 for lengths in ("equal", "mixed")
             )
             batches = partial(workloads.full_batches, mixed=False)
-            yield _speedups(equal.work, model, batches, [(OURS_GPU, 1.0, (COMPILED,))])
+            yield _speedups(equal.work, model, batches, [(OURS_GPU, 1.15, (COMPILED,))])
             batches = partial(workloads.full_batches, mixed=True)
             target = Target(mixed, Rule.SPEEDUP, 0.85, (equal,))
             yield Event(mixed.work, model, batches, (OURS_GPU,), (target,))
