@@ -178,7 +178,7 @@ def test_an_error_in_a_query_lowers_the_gate(deploy, monkeypatch, error):
         seen.append(gate.page.word)
         raise error
 
-    monkeypatch.setattr(reference, "_evaluate", fail)
+    monkeypatch.setattr(reference, "evaluate", fail)
     with pytest.raises(error):
         gate.watching(lambda: model.embed(["a"]))
     assert seen[0]
