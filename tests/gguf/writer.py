@@ -1,5 +1,7 @@
 """GGUF files for the tests, and what llama.cpp makes of them."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import llama_cpp
 import numpy as np
 
@@ -42,7 +44,9 @@ def our_logits(model, ids):
 def their_logits(path, ids):
     options = {"n_ctx": len(ids) + 1, "n_threads": 1, "n_threads_batch": 1, "verbose": False}
     model = llama_cpp.Llama(str(path), logits_all=True, **options)
-    model.eval(ids)
+    # llama.cpp configures a thread's AMX tiles only once, and crosslane and PyTorch release them.
+    with ThreadPoolExecutor(1) as fresh:
+        fresh.submit(model.eval, ids).result()
     logits = np.array(model.scores[: len(ids)])
     model.close()
     return logits
