@@ -31,6 +31,8 @@ class Handler(BaseHTTPRequestHandler):
         if commit not in hub.commits:
             return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
         folder = hub.commits[commit]
+        if verb == "tree" and revision != "main" and not hub.lists_commits:
+            return self.reply(404, {})
         if verb == "tree":
             paths = (str(p.relative_to(folder)) for p in folder.rglob("*") if p.is_file())
             listing = [{"type": "file", "path": p, "size": 1, "oid": commit} for p in paths]
@@ -65,7 +67,7 @@ def hub(tiny, editable, tmp_path, monkeypatch):
     edit_json(new / "1_Pooling/config.json", pooling_mode="cls")
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.commits, server.main, server.moves_to = {OLD: tiny(), NEW: new}, OLD, None
-        server.requests = []
+        server.requests, server.lists_commits = [], True
         api = huggingface_hub.HfApi(f"http://127.0.0.1:{server.server_port}", token=False)
         monkeypatch.setattr(huggingface_hub, "hf_hub_download", api.hf_hub_download)
         monkeypatch.setattr(huggingface_hub, "list_repo_files", api.list_repo_files)
@@ -117,6 +119,20 @@ def test_every_file_comes_from_one_commit_though_the_branch_moves(hub):
     hub.moves_to = NEW
     assert_close(embed(NAME), embed(hub.commits[OLD]))
     assert hub.main == NEW
+
+
+def test_a_mirror_that_lists_only_branches(hub):
+    hub.main, hub.lists_commits = NEW, False
+    assert_close(embed(NAME), embed(hub.commits[NEW]))
+
+
+def test_a_commit_that_has_left_the_hub_is_not_completed_from_another(hub):
+    huggingface_hub.hf_hub_download(NAME, "config.json")
+    hub.main = NEW
+    del hub.commits[OLD]
+    with pytest.raises(CheckpointError, match="has no revision"):
+        embed(NAME)
+    assert not any(path.endswith("tree/main") for path in hub.requests)
 
 
 def test_a_cache_that_holds_only_the_transformer_is_completed(hub):

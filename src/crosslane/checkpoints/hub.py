@@ -149,7 +149,17 @@ class Snapshot:
 
     @cached_property
     def _files(self) -> list[str]:
-        files = self._list(self._commit)
+        from huggingface_hub import errors
+
+        try:
+            files = self._list(self._commit)
+        except CheckpointError as error:
+            # Some mirrors serve a commit's files, but list only branches. The hub itself would
+            # say what it lacks, which gives a subclass.
+            cause = error.__cause__
+            if type(cause) is not errors.HfHubHTTPError or cause.response.status_code != 404:
+                raise
+            files = self._list(self._revision)
         if not self._gguf:
             refuse_gguf_only(self._name, files)
         return files
