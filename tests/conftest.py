@@ -41,13 +41,15 @@ def _first_device(kind):
     return find_cpu() if kind == "cpu" else find_gpus()[0]
 
 
+# Triton reads this when it is first imported, which a folder's conftest may do, through
+# Transformers, before any hook runs. With a GPU, the real kernels are tested instead.
+if _first_device("cuda").problem:
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
 def pytest_configure():
     # A shell's background job ignores Ctrl-C, and so would every process that a test starts.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    # Triton reads this when it is first imported, which Transformers does too. With a GPU, the real
-    # kernels are tested instead.
-    if _first_device("cuda").problem:
-        os.environ["TRITON_INTERPRET"] = "1"
 
 
 def pytest_runtest_setup(item):

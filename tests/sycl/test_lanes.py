@@ -1,5 +1,6 @@
 """What the back end promises beyond the op table: graphs, memory, the gate, errors and forks."""
 
+import gc
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -51,6 +52,9 @@ def test_closing_gives_all_the_memory_back(backend):
 
 def test_a_block_is_used_again(device):
     handle = SyclBackend(device).handle
+    gc.collect()
+    with pytest.raises(DeviceError):  # which empties the pool of what other tests left in it
+        Block(handle, 1 << 50)
     address = Block(handle, 12_345_678).address
     other = Block(handle, 11_000_000)  # with no pool, this would take the freed space
     assert Block(handle, 12_345_000).address == address != other.address
