@@ -67,6 +67,7 @@ def pretend(monkeypatch, precision, memory=None, slice_flops=1e6):
         "_link": SimpleNamespace(Port=Port),
         "capture": lambda launches, graph, _: graph.extend(launches),
         "choose": choose,
+        "compile_ahead": lambda _: None,
         "choices": lambda _: SimpleNamespace(get=lambda _: "copied"),
         "gc": SimpleNamespace(collect=lambda: None),
     }

@@ -109,6 +109,11 @@ def test_every_kernel_compiles_for_hopper():
     assert on_tensor_cores == {"_attend", "_attention", "_implicit", "_matmul", "_plain", "_tma"}
 
 
+def test_what_tuning_tries_is_compiled_ahead_of_it():
+    ahead, later = map(int, lines_from("tests.backends.compile_ahead"))
+    assert (ahead > 3, later) == (True, 0)
+
+
 @pytest.mark.parametrize("tokens", [16, 256, 4096])
 def test_no_slice_of_an_offline_pass_is_much_longer_than_its_longest_op(tokens):
     program, bucket = op_table.CASES[-2].program(), Bucket(tokens)

@@ -17,6 +17,7 @@ from crosslane.backends.base import Lane, Worked
 from crosslane.backends.cuda import _link
 from crosslane.backends.cuda.graphs import capture
 from crosslane.backends.cuda.item_buckets import item_count, item_counts
+from crosslane.backends.cuda.kernels.launch import compile_ahead
 from crosslane.backends.cuda.link import PORTS, Port, Runner
 from crosslane.backends.cuda.lowering import Lowered, Slicing, Span
 from crosslane.backends.cuda.memory import Block
@@ -24,7 +25,7 @@ from crosslane.backends.cuda.paging import MAX_PICKS, step_size, step_sizes
 from crosslane.backends.cuda.staging import MAX_SEQUENCES, Bucket, bucket_size, bucket_sizes
 from crosslane.backends.cuda.streams import Place, give_back, take_stream
 from crosslane.backends.cuda.suspension import suspension_of
-from crosslane.backends.cuda.tuning import choices, choose
+from crosslane.backends.cuda.tuning import Foresight, choices, choose
 from crosslane.errors import DeviceError
 from crosslane.program import Batch, Floats, Program, Rows, Step
 
@@ -82,6 +83,8 @@ class CudaLane(Lane):
         if len(self._runners) == len(self._locks) * len(sizes):
             return
         try:
+            with self._locks[0], setting_up(self._capturing):
+                compile_ahead(partial(self._foresee, sizes))
             for size in sizes:
                 for port, lock in enumerate(self._locks):
                     with lock:
@@ -90,6 +93,12 @@ class CudaLane(Lane):
                 torch.cuda.empty_cache()  # of what tuning borrowed
         except FAILURES as error:
             raise failure(self._device, error) from error
+
+    def _foresee(self, sizes: list[int]) -> None:
+        foresight = Foresight()
+        for bucket in map(self._bucket, sizes):
+            ends = self._ports[0].ends(bucket, mapped=False)
+            self.core.lowered.built_in(self._span, bucket, *ends, foresight)
 
     def _forward(self, batch: Batch, rows: Floats | None, port: int) -> Worked:
         try:

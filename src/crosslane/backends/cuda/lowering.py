@@ -113,15 +113,27 @@ class Lowered:
         slicing: Slicing | None = None,
     ) -> list[Launch]:
         """A forward pass, from the batch that is staged in `source` to its result in `sink`."""
-        paged = self._layout.paged
-        fields = bucket.fields(source if paged else self._staged)
-        payload = source[bucket.size : span.words(bucket)[0]]
 
         def best(o: Tunable) -> Candidate:
             """A user's kernel cannot read a Matrix."""
             return choose(o) if isinstance(o, matmul.Operands) else self._contest.choose(choose, o)
 
-        p = Pass(self._layout, self._buffers, self._scratch, bucket, fields, payload, best)
+        return self.built_in(span, bucket, source, sink, best, slicing)
+
+    def built_in(
+        self,
+        span: Span,
+        bucket: Bucket,
+        source: Tensor,
+        sink: Tensor,
+        choose: Choose,
+        slicing: Slicing | None = None,
+    ) -> list[Launch]:
+        """`launches`, with no contest between `choose` and users' kernels."""
+        paged = self._layout.paged
+        fields = bucket.fields(source if paged else self._staged)
+        payload = source[bucket.size : span.words(bucket)[0]]
+        p = Pass(self._layout, self._buffers, self._scratch, bucket, fields, payload, choose)
         launches = [slicing.checkpoint] if slicing else []
         if not paged:
             launches.append(transfer(self._staged, source[: bucket.size]))

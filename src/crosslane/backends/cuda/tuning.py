@@ -1,7 +1,9 @@
 """Choosing a kernel for each op and shape: the fastest candidate that gives the right answer."""
 
 import logging
+from collections.abc import Sequence
 from functools import cache
+from typing import Self
 
 import torch
 import triton
@@ -24,18 +26,31 @@ log = logging.getLogger("crosslane")
 
 def choose(operands: Tunable) -> Candidate:
     """This may overwrite the inputs and `out`."""
-    device, shape, rows = operands.x.device, operands.shape, operands.out.shape[:-1].numel()
-    offered = {str(candidate): candidate for candidate in operands.candidates()}
-    # Only a large multiply is sensitive to how its tiles fall on the SMs.
-    if rows > _FEW_ROWS and (count := confined.get(torch.cuda.current_stream().cuda_stream)):
-        shape += f" on {count} SMs"
-    winner = choices(device).get(shape)
-    if not (isinstance(winner, str) and winner in offered):
+    device, (winner, *others) = operands.x.device, _in_question(operands)
+    if others or choices(device).get(_shape(operands)) != str(winner):
         torch.cuda.current_stream().synchronize()
         with torch.cuda.stream(setup_stream(device)):
-            winner = str(_fastest(list(offered.values()), operands))
-        choices(device).set(shape, winner)
-    return offered[winner]
+            winner = _fastest([winner, *others], operands)
+        choices(device).set(_shape(operands), str(winner))
+    return winner
+
+
+class Foresight:
+    """In the place of `choose`, it binds whatever that is going to try, and runs nothing."""
+
+    def __init__(self) -> None:
+        self._tuned: set[str] = set()
+
+    def __call__(self, _: Tunable) -> Self:
+        return self
+
+    def bind(self, operands: Tunable) -> Launch:
+        candidates, shape = _in_question(operands), _shape(operands)
+        if not candidates[1:] or shape not in self._tuned:
+            self._tuned.add(shape)
+            for candidate in candidates:
+                candidate.bind(operands)
+        return lambda: None
 
 
 def is_right(launch: Launch, o: Tunable) -> bool:
@@ -68,6 +83,19 @@ def time_launch(*launches: Launch) -> float:
         end.synchronize()
         times.append(start.elapsed_time(end))
     return float(sorted(times)[2]) / len(repeated)
+
+
+def _shape(operands: Tunable) -> str:
+    """Only a large multiply is sensitive to how its tiles fall on the SMs."""
+    is_large = operands.out.shape[:-1].numel() > _FEW_ROWS
+    count = is_large and confined.get(torch.cuda.current_stream().cuda_stream)
+    return f"{operands.shape} on {count} SMs" if count else operands.shape
+
+
+def _in_question(operands: Tunable) -> Sequence[Candidate]:
+    """The winner, if there has been one, or else every candidate."""
+    offered, winner = operands.candidates(), choices(operands.x.device).get(_shape(operands))
+    return [candidate for candidate in offered if str(candidate) == winner] or offered
 
 
 def _fastest(offered: list[Candidate], operands: Tunable) -> Candidate:

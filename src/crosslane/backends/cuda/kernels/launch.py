@@ -1,7 +1,9 @@
 """A kernel with its arguments, and the hand-over from one kernel to the next."""
 
+import os
 from collections.abc import Callable
-from contextvars import ContextVar
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar, copy_context
 from functools import partial
 from typing import Any
 
@@ -17,6 +19,8 @@ Launch = Callable[[], object]
 confined: dict[int, int] = {}  # the streams that have only some of the SMs, and how many
 # Kernels read their weights before `await_inputs`. Clear this if the one before may write them.
 overlapping = ContextVar("overlapping", default=True)
+_compiling_ahead = ContextVar("compiling ahead", default=False)
+_MAX_COMPILERS = 16  # threads. Past that they only wait for the GIL.
 
 
 def multiprocessors(device: torch.device) -> int:
@@ -37,7 +41,21 @@ def bind(
         options["launch_pdl"] = True
     if gpu.small_shared_memory:  # each further stage keeps another copy of a loop's tiles there
         options["num_stages"] = min(options.get("num_stages", 2), 2)
+    if _compiling_ahead.get():
+        kernel.warmup(out, *args, grid=grid, EARLY=early, **options)
     return partial(kernel[grid], out, *args, EARLY=early, **options)
+
+
+def compile_ahead(binding: Callable[[], object]) -> None:
+    """Compile, side by side, every kernel that this binds. One that fails does so at its launch."""
+
+    def run() -> None:
+        _compiling_ahead.set(True)
+        threads = min(len(os.sched_getaffinity(0)), _MAX_COMPILERS)
+        with ThreadPoolExecutor(threads) as pool, triton.AsyncCompileMode(pool, ignore_errors=True):
+            binding()
+
+    copy_context().run(run)  # or Ctrl-C could leave Triton in that mode
 
 
 def in_turn(*launches: Launch) -> Launch:
