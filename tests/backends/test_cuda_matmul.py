@@ -46,6 +46,7 @@ def operands(rows, depth, format_):
         *((rows, 1056, Format.F32) for rows in (2, 3, 33)),
         (130, 96, Format.F32),
         (3, 1056, Format.Q4_0),
+        *((2, 1280, format_) for format_ in QUANTIZED),
     ],
 )
 @torch.inference_mode()

@@ -24,7 +24,13 @@ from torch import Tensor
 
 from crosslane.backends.cuda.kernels.activation import ACTIVATIONS, activate
 from crosslane.backends.cuda.kernels.launch import Launch, await_inputs, bind, in_turn
-from crosslane.backends.cuda.kernels.matrix import Matrix, read_tile
+from crosslane.backends.cuda.kernels.matrix import (
+    SHRINK,
+    Matrix,
+    read_packed,
+    read_tile,
+    times_vector,
+)
 from crosslane.backends.cuda.kernels.operands import Candidate, ends
 from crosslane.backends.cuda.kernels.trial_matrix import copies_of, decoded, random_like
 from crosslane.program import Activation, Format
@@ -74,8 +80,11 @@ class Operands:
 
     def candidates(self) -> list[Candidate]:
         rows, dense = len(self.x), self.matrix.format is Format.F32
-        if rows <= _VECTOR:
+        if rows <= _VECTOR and dense:
             return [Vector(8192, 2048, 8), Vector(4096, 4096, 4), Vector(8192, 1024, 4)]
+        if rows <= _VECTOR:
+            shapes = (8192, 2048, 2), (16384, 2048, 2), (16384, 1024, 4), (16384, 2048, 4)
+            return [Vector(*each) for each in (*shapes, (8192, 1024, 1), (32768, 8192, 8))]
         if torch.float32 in (self.dtype, self.x.dtype):
             return [Tiles(16, 32, 64, 4, 2) if rows <= _FEW else Tiles(64, 64, 32, 4, 2)]
         found: list[Candidate]
@@ -192,21 +201,21 @@ def _matvec(
     column = tl.program_id(0) // rows * COLUMNS + tl.arange(0, COLUMNS)
     inside = column < columns
     shift = tl.load(bias + column, inside, 0.0)
-    weights = read_tile(
+    weights = read_packed(
         low, high, scales, subscales, column[:, None], inside[:, None], 0, FORMAT, WIDTH, DEPTH
     )
     await_inputs(EARLY)
-    k, live = tl.arange(0, DEPTH)[None, :], row < tl.load(live_rows)
+    k, live = tl.arange(0, DEPTH), row < tl.load(live_rows)
     a = tl.where(live, tl.load(x + row * WIDTH + k, k < WIDTH, 0.0), 0.0)
-    products = weights.to(tl.float32) * a.to(tl.float32)
+    products = times_vector(weights, a.to(tl.float32), FORMAT)
     for start in range(DEPTH, tl.where(live, WIDTH, 0) if WIDTH > DEPTH else 0, DEPTH):
-        weights = read_tile(
+        weights = read_packed(
             low, high, scales, subscales, column[:, None], inside[:, None], start,
             FORMAT, WIDTH, DEPTH,
         )  # fmt: skip
         more = tl.load(x + row * WIDTH + start + k, start + k < WIDTH, 0.0)
-        products += weights.to(tl.float32) * more.to(tl.float32)
-    total = tl.sum(products, 1) + shift
+        products += times_vector(weights, more.to(tl.float32), FORMAT)
+    total = tl.sum(products, 1) * (1.0 if FORMAT == "F32" else 1 / SHRINK) + shift
     _finish(out, gate, residual, row * stride + column, inside, activate(total, ACTIVATION, True))
 
 

@@ -1,7 +1,10 @@
 """Reading a tile of a matrix, quantized or not. `repacking.py` draws the planes.
 
-A thread loads whole words of eight codes, and decodes each in its own registers. No product here
+A thread loads whole words of eight codes, and decodes each in its own registers. No product there
 has more than 24 bits, so the weights equal the `gguf` package's, with or without a fused multiply.
+
+For a single vector, decoding would be most of the work. So `times_vector` multiplies the codes as
+they lie, and scales each word's sum once.
 """
 
 from dataclasses import dataclass
@@ -11,6 +14,8 @@ import triton.language as tl
 from torch import Tensor
 
 from crosslane.program import Format
+
+SHRINK = tl.constexpr(2.0**-64)  # of the sums of `times_vector`. A vector may reach 2**43.
 
 
 @dataclass(frozen=True)
@@ -36,10 +41,24 @@ def read_tile(
     FORMAT: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """DEPTH weights from `start` of each of a column of rows. Those that do not exist are zeros."""
+    tile = read_packed(low, high, scales, subscales, row, wanted, start, FORMAT, WIDTH, DEPTH)
+    if FORMAT != "F32":
+        lows, highs, scale, offset = tile
+        even = _every_other(lows, highs, scale, offset, 0, FORMAT)
+        tile = tl.interleave(even, _every_other(lows, highs, scale, offset, 1, FORMAT))
+    return tile
+
+
+@triton.jit
+def read_packed(
+    low, high, scales, subscales, row, wanted, start,
+    FORMAT: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    """`read_tile`, but quantized weights stay as words: low and high bits, scales and offsets."""
     row = row.to(tl.int64)
     if FORMAT == "F32":
         column = start + tl.arange(0, DEPTH)[None, :]
-        tile = tl.load(low + row * WIDTH + column, wanted & (column < WIDTH), 0.0)
+        packed = tl.load(low + row * WIDTH + column, wanted & (column < WIDTH), 0.0)
     else:
         word = tl.max_contiguous(start // 8 + tl.arange(0, DEPTH // 8), 1)[None, :]
         inside = wanted & (word < WIDTH // 8)
@@ -48,9 +67,52 @@ def read_tile(
         if high is not None:
             highs = _load(high + row * (WIDTH // 8) + word, inside).to(tl.int32)
         scale, offset = _scaling(scales, subscales, row, word, inside, FORMAT, WIDTH)
-        even = _every_other(lows, highs, scale, offset, 0, FORMAT)
-        tile = tl.interleave(even, _every_other(lows, highs, scale, offset, 1, FORMAT))
-    return tile
+        packed = lows, highs, scale, offset
+    return packed
+
+
+@triton.jit
+def times_vector(packed, x, FORMAT: tl.constexpr):
+    """The products of each row, for the caller to sum. If quantized, they are times SHRINK."""
+    if FORMAT == "F32":
+        products = packed.to(tl.float32) * x[None, :]
+    else:
+        lows, highs, scale, offset = packed
+        LOW: tl.constexpr = 8 if FORMAT == "Q8_0" else 4
+        HIGH: tl.constexpr = 2 if FORMAT == "Q6_K" else FORMAT == "Q5_0" or FORMAT == "Q5_K"
+        eighths = _eighths(x)
+        sums, plain = _field_times(lows, 0, LOW, eighths[0]), eighths[0]
+        for at in tl.static_range(1, 8):
+            sums += _field_times(lows, at, LOW, eighths[at])
+            plain += eighths[at]
+        for at in tl.static_range(8 if HIGH else 0):
+            sums += _field_times(highs, at, HIGH, eighths[at] * 16)
+        products = sums * scale - offset * (plain * SHRINK)[None, :]
+    return products
+
+
+@triton.jit
+def _eighths(x):
+    """x[0::8], x[1::8] and so on."""
+    even, odd = tl.split(tl.reshape(x, [x.numel // 8, 2, 2, 2]))
+    x04, x26 = tl.split(even)
+    x15, x37 = tl.split(odd)
+    x0, x4 = tl.split(x04)
+    x1, x5 = tl.split(x15)
+    x2, x6 = tl.split(x26)
+    x3, x7 = tl.split(x37)
+    return x0, x1, x2, x3, x4, x5, x6, x7
+
+
+@triton.jit
+def _field_times(words, AT: tl.constexpr, BITS: tl.constexpr, x):
+    """A whole number below 2**24, read as a float, is that many times 2**-149.
+
+    A GPU multiplies such denormals at full speed, so a weight takes one mask and one multiply-add.
+    """
+    PLACE: tl.constexpr = AT * BITS % 24
+    field = (words >> AT * BITS - PLACE).to(tl.int32) & (1 << BITS) - 1 << PLACE
+    return field.to(tl.float32, bitcast=True) * (x * (SHRINK * 2.0 ** (149 - PLACE)))[None, :]
 
 
 @triton.jit
