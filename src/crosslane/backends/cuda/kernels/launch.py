@@ -41,9 +41,10 @@ def bind(
         options["launch_pdl"] = True
     if gpu.small_shared_memory:  # each further stage keeps another copy of a loop's tiles there
         options["num_stages"] = min(options.get("num_stages", 2), 2)
+    options |= {"EARLY": early, "enable_fp_fusion": True}  # which Triton will cease to assume
     if _compiling_ahead.get():
-        kernel.warmup(out, *args, grid=grid, EARLY=early, **options)
-    return partial(kernel[grid], out, *args, EARLY=early, **options)
+        kernel.warmup(out, *args, grid=grid, **options)
+    return partial(kernel[grid], out, *args, **options)
 
 
 def compile_ahead(binding: Callable[[], object]) -> None:
