@@ -10,10 +10,11 @@ from hypothesis import strategies as st
 from crosslane.backends import open_backends
 from crosslane.backends.cuda import discovery
 from crosslane.backends.cuda.choices import Choices
+from crosslane.backends.cuda.item_buckets import ItemBucket, ItemStager
 from crosslane.backends.cuda.paging import StepBucket, StepStager, step_size, step_sizes
 from crosslane.backends.cuda.staging import Bucket, bucket_size, stager
 from crosslane.errors import DeviceError
-from crosslane.program import PAGE_TOKENS, Batch, Step, Stretch
+from crosslane.program import PAGE_TOKENS, Batch, Form, Step, Stretch
 
 
 @pytest.mark.parametrize(
@@ -146,3 +147,13 @@ def test_an_unwritable_cache_still_remembers(monkeypatch, tmp_path):
     choices = Choices("gpu")
     choices.set("a", "b")
     assert choices.get("a") == "b"
+
+
+@pytest.mark.parametrize("size", [5, 2**20, 2**20 + 1, 9 * 2**20 + 3])
+def test_items_are_staged_whole_however_many_threads_share_them(size):
+    items = np.random.default_rng(0).integers(1, 256, (1, size), np.uint8)
+    bucket = ItemBucket(1, 1, Form(np.uint8, size))
+    buffer = np.zeros(bucket.size + bucket.item_words + 1, np.int32)
+    used = ItemStager(bucket, buffer).stage(Batch.of_items(items, 1))
+    assert np.array_equal(buffer.view(np.uint8)[used - size : used], items[0])
+    assert not buffer.view(np.uint8)[used:].any()

@@ -5,16 +5,21 @@ and stays finite. Only Feed and the way out look at the live count, which is `co
 items follow the fields, as they came.
 """
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from crosslane.backends.cuda.staging import Bucket, stager
 from crosslane.program import Batch, Form, Ints, Program, Rows, Value
 
 LIVE = 4
 EVERY = 5  # this count is more than any value has rows
+
+_COPIERS, _LEAST_PIECE = 8, 2**20  # threads, and the bytes that are worth waking one for
+_copiers = ThreadPoolExecutor(_COPIERS - 1, "crosslane staging")
 
 
 def item_count(items: int) -> int:
@@ -67,9 +72,21 @@ class ItemStager:
         self._fields, self._items = buffer[: bucket.size], buffer[bucket.size :].view(np.uint8)
 
     def stage(self, batch: Batch) -> int:
-        """Returns how many bytes of the buffer it used. NumPy copies without the GIL."""
+        """Returns how many bytes of the buffer it used."""
         assert batch.items is not None
         self._fields[:] = self._full
         self._fields[3], self._fields[LIVE] = batch.pool_from, batch.sequence_count
-        self._items[: batch.items.nbytes] = batch.items.reshape(-1).view(np.uint8)
+        _copy(self._items[: batch.items.nbytes], batch.items.reshape(-1).view(np.uint8))
         return self._fields.nbytes + batch.items.nbytes
+
+
+def _copy(to: NDArray[np.uint8], source: NDArray[np.uint8]) -> None:
+    """One thread takes as long over 128 images as an H100 does to run ResNet-50 on them."""
+    step = max(-(-len(source) // _COPIERS), _LEAST_PIECE)
+    others = [
+        _copiers.submit(np.copyto, to[at : at + step], source[at : at + step])
+        for at in range(step, len(source), step)
+    ]
+    np.copyto(to[:step], source[:step])  # which lets go of the GIL
+    for other in others:
+        other.result()
