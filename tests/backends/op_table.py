@@ -65,6 +65,8 @@ def stored(rng, rows, width, format_=Format.F32, scale=None):
     halves[:, columns] = rng.uniform(0.5, 1, (count, len(columns))) * rng.choice(
         [-1, 1], (count, 1)
     )
+    if format_ in (Format.Q4_K, Format.Q5_K):  # centred, or a layer would magnify all rounding
+        halves[:, 1] *= 7.5 if format_ is Format.Q4_K else 15.5
     spread = gguf.dequantize(blocks, gguf.GGMLQuantizationType[format_.name]).std()
     halves[:, columns] = halves[:, columns].astype(np.float32) * (scale / spread)
     return Stored.of(blocks.reshape(rows, -1), format_)
