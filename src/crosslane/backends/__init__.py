@@ -8,7 +8,7 @@ from crosslane.backends.base import Backend, Device, Lane
 from crosslane.backends.cpu import topology
 from crosslane.backends.cpu.discovery import find_cpu
 from crosslane.backends.cuda.discovery import find_gpus
-from crosslane.backends.cuda.untried import without_gpus_if_untried
+from crosslane.backends.cuda.untried import without_untried_gpus
 from crosslane.backends.sycl import discovery as sycl
 from crosslane.errors import DeviceError, InputError
 from crosslane.program import Attention, Program
@@ -66,7 +66,7 @@ def backends_for(
     A decoder's activations can pass the range of fp16, so on a GPU it gets bf16.
     """
     if device == "auto":
-        backends = without_gpus_if_untried(program, backends)
+        backends = without_untried_gpus(backends)
     is_decoder = any(isinstance(op, Attention) and op.ahead == 0 for op in program.ops)
     if precision != "auto" or not is_decoder:
         return backends
