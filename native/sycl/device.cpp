@@ -86,12 +86,9 @@ void Pool::trim(size_t to) {
   }
 }
 
-Device::Device(const sycl::device& device, int index)
+Device::Device(const sycl::device& device)
     : device(device),
       context(device),
-      traits{device.is_cpu(), int(device.get_info<info::max_compute_units>()),
-             int(device.get_info<info::max_work_group_size>()),
-             device.get_info<info::local_mem_size>(), index},
       has_graphs(has_graphs_on(device)),
       online(make_queue({InOrder()})),
       offline(make_queue({InOrder(), priority::priority_low()})),
@@ -147,7 +144,7 @@ Device& open_device(size_t index) {
   static std::mutex mutex;
   static auto& open = *new std::map<size_t, Device>;
   const std::lock_guard lock(mutex);
-  return open.try_emplace(index, all_devices().at(index), index).first->second;
+  return open.try_emplace(index, all_devices().at(index)).first->second;
 }
 
 }  // namespace crosslane

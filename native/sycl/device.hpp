@@ -32,13 +32,12 @@ class Pool {
 
 // It lives as long as the process.
 struct Device {
-  Device(const sycl::device& device, int index);
+  explicit Device(const sycl::device& device);
   sycl::queue make_queue(const sycl::property_list& properties) const;
   size_t free_bytes() const;
 
   sycl::device device;
   sycl::context context;
-  Traits traits;
   bool has_graphs;
   // Both are in order. Offline work has its own, so that a query is never behind it.
   sycl::queue online, offline;

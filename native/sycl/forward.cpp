@@ -55,15 +55,26 @@ Forward::Forward(Device& device, int32_t* ints, size_t int_count, void* input, c
 
 Forward::~Forward() { sycl::free(staged_, device_.context); }
 
-void Forward::add(std::string_view kernel, std::span<const Argument> all) {
-  const Arguments arguments{all, device_.traits};
+void Forward::add(std::string_view kernel, const Arguments& arguments) {
   steps_.push_back({Kernel::named(kernel)(arguments), arguments.tensor("out")});
 }
 
 void Forward::run(Request& request) {
   Batch batch = place(request.shape);
   batch.may_be_recorded = may_record_ && batch.tokens <= kMostGraphTokens;
-  Graph* graph = batch.may_be_recorded ? graph_for(batch) : nullptr;
+  if (Graph* graph = batch.may_be_recorded ? graph_for(batch) : nullptr) {
+    try {
+      return run_online(request, batch, graph);
+    } catch (const sycl::exception&) {
+      // The batch starts over, which is safe: what a step writes to a cache, it writes again.
+      may_record_ = false;
+      seen_.clear();
+    }
+  }
+  run_online(request, batch, nullptr);
+}
+
+void Forward::run_online(Request& request, const Batch& batch, Graph* graph) {
   const std::lock_guard turn(device_.turn);
   sycl::queue& queue = device_.online;
   request.started = now();

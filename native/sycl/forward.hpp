@@ -26,7 +26,7 @@ class Forward {
   Forward(const Forward&) = delete;
   ~Forward();
 
-  void add(std::string_view kernel, std::span<const Argument> arguments);
+  void add(std::string_view kernel, const Arguments& arguments);
   void run(Request& request);
   // Runs slices until the batch is done, which it returns, or `gate` is not 0. Either way, it
   // leaves nothing on the device.
@@ -49,6 +49,7 @@ class Forward {
   };
 
   Batch place(const Shape& shape) const;
+  void run_online(Request& request, const Batch& batch, Graph* graph);
   void send(sycl::queue& queue, const Request& request);
   void receive(sycl::queue& queue, Request& request) const;
   void launch(sycl::queue& queue, const Batch& batch, size_t from, size_t to) const;

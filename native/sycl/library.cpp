@@ -6,7 +6,7 @@
 namespace crosslane {
 namespace {
 
-constexpr int kVersion = 2;  // of this interface and the kernels' arguments, as in library.py
+constexpr int kVersion = 3;  // of this interface and the kernels' arguments, as in library.py
 constexpr int64_t kFailed = -1, kOutOfMemory = -2;
 
 thread_local std::string text;  // the last error, or description
@@ -75,8 +75,9 @@ int64_t crosslane_make(Device* device, int32_t* ints, size_t count, void* input,
   return guarded([=] { return new Forward(*device, ints, count, input, result); });
 }
 
-int64_t crosslane_add(Forward* forward, const char* kernel, const Argument* all, size_t count) {
-  return guarded([=] { forward->add(kernel, {all, count}); });
+int64_t crosslane_add(Forward* forward, const char* kernel, const Argument* all, size_t count,
+                      const Traits* traits) {
+  return guarded([=] { forward->add(kernel, {{all, count}, *traits}); });
 }
 
 int64_t crosslane_run(Forward* forward, Request* request) {

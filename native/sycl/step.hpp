@@ -7,6 +7,8 @@
 #include <cstdint>
 #include <functional>
 #include <span>
+#include <stdexcept>
+#include <string>
 #include <string_view>
 #include <sycl/sycl.hpp>
 
@@ -72,12 +74,11 @@ struct Argument {
   Tensor tensor;
 };
 
-// What kernels adapt to.
+// What kernels adapt to. backends/sycl/library.py has the same layout.
 struct Traits {
-  bool is_cpu;
-  int compute_units, max_group;  // the most work-items in a work-group
+  int32_t index;  // of the device
+  int32_t is_cpu;
   size_t local_bytes;
-  int index;  // of the device
 };
 
 // They last only while a step is made, so a Launch captures values and not this.
@@ -108,6 +109,11 @@ struct Kernel {
   Kernel(const char* name, Make make);
   static Make named(std::string_view name);
 };
+
+inline std::length_error too_wide(size_t head_width) {
+  return std::length_error("attention heads of " + std::to_string(head_width) +
+                           " do not fit in its local memory; use the cpu");
+}
 
 constexpr size_t ceil_div(size_t count, size_t by) { return (count + by - 1) / by; }
 constexpr size_t round_up(size_t count, size_t to) { return ceil_div(count, to) * to; }

@@ -22,6 +22,4 @@ def device():
 
 @pytest.fixture(params=["fp32", "fp16"])
 def backend(request, device):
-    if request.param not in device.precisions:
-        pytest.skip(f"{device.name} has no {request.param}")
     return SyclBackend(device, request.param)

@@ -63,6 +63,13 @@ def test_a_cpu_that_stands_in_for_a_gpu_is_mentioned(
     assert ("Level Zero" in caplog.text) == has_gpu
 
 
+def test_a_selector_that_hides_every_device_is_named(monkeypatch):
+    monkeypatch.setattr(discovery, "all_facts", list)
+    monkeypatch.setenv("ONEAPI_DEVICE_SELECTOR", "level_zero:gpu")
+    with pytest.raises(DeviceError, match="unset ONEAPI_DEVICE_SELECTOR, which is 'level_zero"):
+        open_backends("sycl")
+
+
 def test_auto_does_not_load_it():
     code = (
         "from crosslane.backends import open_backends; open_backends();"

@@ -1,9 +1,11 @@
 """What the back end promises beyond the op table: graphs, memory, the gate, errors and forks."""
 
 import gc
+import mmap
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -48,6 +50,23 @@ def test_closing_gives_all_the_memory_back(backend):
     offline.close()
     whole.close()
     assert backend.handle.ask("used_bytes") <= before
+
+
+def test_a_lanes_memory_is_written_before_its_first_batch(device):
+    """On a CPU, a short query is many times slower beside pages that never were."""
+    if not discovery.all_facts()[0].is_cpu:
+        pytest.skip("needs a device whose memory is the process's")
+    backend = SyclBackend(device)
+    with pytest.raises(DeviceError):  # which empties the pool
+        Block(backend.handle, 1 << 50)
+    used, resident = backend.handle.ask("used_bytes"), _resident_bytes()
+    lane = backend.compile(ENCODER.program(), 1 << 16)
+    assert _resident_bytes() - resident > (backend.handle.ask("used_bytes") - used) / 2 > 2**24
+    lane.close()
+
+
+def _resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
 
 
 def test_a_block_is_used_again(device):

@@ -1,6 +1,7 @@
 """Other machines, which Intel's CPU runtime imitates in a process of its own."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -36,6 +37,23 @@ for plan in ("sycl:1", "cpu+sycl:0", "sycl:1+cpu"):
         np.testing.assert_allclose(model.embed([text]), want, atol=1e-4)
 """
 
+# It stands in for the function through which SYCL submits a graph to any driver.
+_REFUSE_GRAPHS = """
+#include <stdio.h>
+int urEnqueueCommandBufferExp(void) {
+  puts("refused");
+  return 40;  // UR_RESULT_ERROR_OUT_OF_RESOURCES
+}
+"""
+
+_REPEAT_A_SHAPE = """
+from crosslane.backends import open_backends
+from tests.backends import op_table
+
+(backend,) = open_backends("sycl", "fp32")
+op_table.check(op_table.CASES[-1], backend, [(9, 5, 2), (2, 9, 5)] * 4)
+"""
+
 
 @pytest.fixture
 def runtime(device):
@@ -54,12 +72,30 @@ def test_splits_and_plans_span_two_devices(runtime, tmp_path, tiny):
     subprocess.run(command, env=os.environ | {"OCL_ICD_VENDORS": str(tmp_path)}, check=True)
 
 
-def test_the_kernels_need_no_more_than_avx2(runtime):
-    """Sub-groups are then half as wide."""
+def test_the_kernels_need_no_more_than_avx2(runtime, tmp_path):
+    """Sub-groups are then half as wide. Only the kernels' code shows that the runtime obeyed."""
+    settings = {
+        "CL_CONFIG_CPU_TARGET_ARCH": "core-avx2",
+        "CL_CONFIG_DUMP_ASM": "true",
+        "CL_CONFIG_DUMP_FILE_NAME_PREFIX": str(tmp_path / "kernel"),
+        "REQUIRE_SYCL": "1",
+    }
     chosen = "test_op_matches and fp32 and (encoder or decoder)"
     subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "tests/sycl/test_ops.py", "-k", chosen],
-        env=os.environ | {"CL_CONFIG_CPU_TARGET_ARCH": "core-avx2", "REQUIRE_SYCL": "1"},
+        env=os.environ | settings,
         cwd=ROOT,
         check=True,
     )
+    code = "".join(path.read_text() for path in tmp_path.glob("kernel*.s"))
+    assert set(re.findall(r"%([yz]mm)", code)) == {"ymm"}
+
+
+def test_a_lane_goes_on_without_graphs_if_one_fails(device, tmp_path):
+    if not all_facts()[0].has_graphs:
+        pytest.skip(f"{device.name} has no graphs")
+    source, shim = tmp_path / "refuse.c", tmp_path / "refuse.so"
+    source.write_text(_REFUSE_GRAPHS)
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", shim, source], check=True)
+    command, env = [sys.executable, "-c", _REPEAT_A_SHAPE], os.environ | {"LD_PRELOAD": str(shim)}
+    assert subprocess.check_output(command, env=env, cwd=ROOT, text=True) == "refused\n"

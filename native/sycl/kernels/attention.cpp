@@ -20,7 +20,7 @@ Launch attention(const Arguments& a) {
   const size_t width = out.width / heads;
   const auto fits = [&](size_t n) { return (2 * n + kStaged) * width * 4 <= a.traits.local_bytes; };
   const size_t lanes = !a.traits.is_cpu && fits(32) ? 32 : 16;
-  if (!fits(lanes)) throw std::length_error("a head is too wide for local memory; use the cpu");
+  if (!fits(lanes)) throw too_wide(width);
 
   return [=](sycl::queue& queue, const Batch& batch) {
     const size_t tiles = ceil_div(batch.longest, lanes);

@@ -32,6 +32,7 @@ Launch conv(const Arguments& a) {
   const Tensor x = a.tensor("x"), weight = a.tensor("weight");
   const Window window(a);
   const ConvEpilogue epilogue(a);
+  const Traits traits = a.traits;
   const size_t groups = a.whole("groups"), channels = x.width / groups;
   const size_t columns = weight.width / groups,
                depth = channels * window.down.size * window.across.size;
@@ -50,7 +51,7 @@ Launch conv(const Arguments& a) {
         return x.load(pixel, channel + places[2 * depth + k]);
       };
       multiply(
-          queue, epilogue.out.height(batch), columns, depth, gather,
+          queue, traits, epilogue.out.height(batch), columns, depth, gather,
           [=](size_t column, size_t k) { return weight.load(k, first + column); },
           [=](size_t row, size_t column, float sum) { epilogue(row, first + column, sum); });
     }

@@ -42,14 +42,16 @@ double seconds_of(sycl::queue& queue, Run run) {
 Launch linear(const Arguments& a) {
   const Tensor x = a.tensor("x"), weight = a.tensor("weight"), sums = a.tensor("sums");
   const Epilogue epilogue(a);
+  const Traits traits = a.traits;
   const auto forced = a.whole<Winner>("winner");
   std::atomic<Winner>* winner =
-      x.is_half == weight.is_half ? &winner_for(a.traits, x, weight) : nullptr;
+      x.is_half == weight.is_half ? &winner_for(traits, x, weight) : nullptr;
   return [=](sycl::queue& queue, const Batch& batch) {
     const size_t rows = x.height(batch);
     const auto ours = [&] {
       multiply(
-          queue, rows, weight.width, x.width, [=](size_t row, size_t k) { return x.load(row, k); },
+          queue, traits, rows, weight.width, x.width,
+          [=](size_t row, size_t k) { return x.load(row, k); },
           [=](size_t column, size_t k) { return weight.load(k, column); }, epilogue);
     };
     const auto vendor = [&] {

@@ -86,10 +86,10 @@ void multiply_tiles(sycl::queue& queue, size_t rows, size_t columns, size_t dept
 
 // No operand is asked for anything out of range.
 template <class A, class B, class Store>
-void multiply(sycl::queue& queue, size_t rows, size_t columns, size_t depth, A a, B b,
-              Store store) {
+void multiply(sycl::queue& queue, const Traits& traits, size_t rows, size_t columns, size_t depth,
+              A a, B b, Store store) {
   constexpr int kCpuDepth = 4 * kTileDepth;
-  if (queue.get_device().is_cpu() && (depth % kCpuDepth == 0 || depth > 4 * kCpuDepth)) {
+  if (traits.is_cpu && (depth % kCpuDepth == 0 || depth > 4 * kCpuDepth)) {
     multiply_tiles<kCpuDepth>(queue, rows, columns, depth, a, b, store);
   } else {
     multiply_tiles<kTileDepth>(queue, rows, columns, depth, a, b, store);

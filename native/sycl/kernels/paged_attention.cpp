@@ -231,10 +231,7 @@ Launch paged_attention(const Arguments& a) {
                     .behind = a.whole("behind"),
                     .scale = a.real("scale")};
   const size_t room = std::min<size_t>(a.traits.local_bytes, 32 << 10);
-  if (layer.local_bytes(kSmallTile) > room) {
-    throw std::invalid_argument("attention heads of " + std::to_string(layer.width) +
-                                " do not fit in its local memory; use the cpu");
-  }
+  if (layer.local_bytes(kSmallTile) > room) throw too_wide(layer.width);
   return [=](sycl::queue& queue, const Batch& batch) {
     const bool is_large = batch.longest * (heads / layer.kv_heads) > 2 * kSmallTile &&
                           layer.local_bytes(kLargeTile) <= room;

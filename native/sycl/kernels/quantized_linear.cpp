@@ -69,13 +69,14 @@ Launch quantized_linear(const Arguments& a) {
   const Tensor x = a.tensor("x");
   const Blocks weight(a);
   const Epilogue epilogue(a);
+  const Traits traits = a.traits;
   // A GPU needs many work-items to hide its memory's latency. A CPU would only run them in turn.
-  const size_t parts = std::clamp(weight.count / (a.traits.is_cpu ? 8 : 2), 1, kMostParts);
+  const size_t parts = std::clamp(weight.count / (traits.is_cpu ? 8 : 2), 1, kMostParts);
   return [=](sycl::queue& queue, const Batch& batch) {
     const int rows = x.height(batch);
     if (rows > kFewRows || x.is_half) {
       const auto left = [=](size_t row, size_t k) { return x.load(row, k); };
-      multiply(queue, rows, weight.rows, x.width, left, Decoded{weight}, epilogue);
+      multiply(queue, traits, rows, weight.rows, x.width, left, Decoded{weight}, epilogue);
     } else {
       const auto vectors = rows == 1 ? multiply_vectors<1> : multiply_vectors<4>;
       vectors(queue, static_cast<const float*>(x.data), rows, weight, parts, epilogue);

@@ -7,9 +7,8 @@ from functools import partial
 import numpy as np
 
 from crosslane.backends.base import Backend, Device, Lane, Worked
-from crosslane.backends.sycl import decoders
-from crosslane.backends.sycl.discovery import all_facts, index_of, mention_missing_gpu
-from crosslane.backends.sycl.library import Request
+from crosslane.backends.sycl import decoders, discovery
+from crosslane.backends.sycl.library import Request, Traits
 from crosslane.backends.sycl.lowering import lower
 from crosslane.backends.sycl.memory import Handle, Held
 from crosslane.backends.sycl.steps import Forward, Limits, Steps
@@ -31,13 +30,14 @@ class SyclBackend(Backend):
     def __init__(self, device: Device, precision: str = "auto", memory: int | None = None) -> None:
         """`memory` bounds what this process holds on the device, when a cache is sized."""
         self._memory = memory
-        self._facts = facts = all_facts()[index_of(device)]
+        index = discovery.index_of(device.name)
+        self._facts = facts = discovery.all_facts()[index]
         self.device = self.station = device.name
         self.precision = device.choose_precision(precision)
         self.hardware = f"sycl {facts.model} {facts.driver} {facts.compute_units} units"
-        mention_missing_gpu()
+        discovery.mention_missing_gpu()
         self.gate = gate_of(self.device)
-        self.handle = Handle(device.name, index_of(device))
+        self.handle = Handle(device.name, Traits(index, facts.is_cpu, facts.local_bytes))
 
     def compile(self, program: Program, max_tokens: int | None = None) -> Lane:
         tokens = max_tokens or (_CPU_TOKENS if self._facts.is_cpu else _GPU_TOKENS)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from crosslane.backends.sycl import matrices
-from crosslane.backends.sycl.steps import Given, Steps
+from crosslane.backends.sycl.steps import Steps
 from crosslane.program import (
     PAGE_TOKENS,
     Attention,
@@ -14,7 +14,6 @@ from crosslane.program import (
     Program,
     Rope,
     Rows,
-    Slab,
     Stored,
     Value,
 )
@@ -44,11 +43,6 @@ def add(steps: Steps, op: Lookup | Rope | Attention | Pick) -> None:
             _add_attention(steps, op)
         case Pick():
             steps.add("pick", op.out, x=op.x)
-
-
-def add_quantized(steps: Steps, op: Linear, slab: Slab, epilogue: dict[str, Given]) -> None:
-    weight = matrices.quantized(steps.held, slab)
-    steps.add("quantized_linear", op.out, x=op.x, **weight, **epilogue)
 
 
 def page_bytes(program: Program, precision: str) -> int:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -40,6 +41,8 @@ def find_sycl() -> list[Device]:
     except DeviceError as error:
         return [Device("sycl", "none", "none", (), problem=str(error))]
     problem = "the SYCL runtime finds no device; install your GPU's compute driver"
+    if selector := os.environ.get("ONEAPI_DEVICE_SELECTOR"):
+        problem += f", or unset ONEAPI_DEVICE_SELECTOR, which is {selector!r}"
     return found or [Device("sycl", "none", "none", (), problem=problem)]
 
 
@@ -72,8 +75,13 @@ def all_facts() -> list[Facts]:
     return [Facts(**each) for each in json.loads(loaded.text())]
 
 
-def index_of(device: Device) -> int:
-    return int(device.name.removeprefix("sycl:"))
+def index_of(name: str) -> int:
+    return int(name.removeprefix("sycl:"))
+
+
+def is_gpu(name: str) -> bool:
+    """Whether an open device, of any back end, is a SYCL GPU."""
+    return name.startswith("sycl:") and not all_facts()[index_of(name)].is_cpu
 
 
 def _has_render_node() -> bool:

@@ -12,7 +12,7 @@ from crosslane.errors import DeviceError
 PATH = Path(sys.prefix, "lib", "crosslane-sycl", "libcrosslane_sycl.so")
 HOW_TO_GET = f"in crosslane's source folder, run `make sycl INTO={sys.prefix}`"
 
-_VERSION = 2
+_VERSION = 3
 _OUT_OF_MEMORY = -2
 
 
@@ -25,6 +25,10 @@ class Tensor(Structure):
 
 class Argument(Structure):
     _fields_ = (("name", c_char_p), ("number", c_double), ("tensor", Tensor))
+
+
+class Traits(Structure):
+    _fields_ = (("index", c_int32), ("is_cpu", c_int32), ("local_bytes", c_size_t))
 
 
 class Request(Structure):

@@ -90,7 +90,8 @@ def _add_linear(steps: Steps, op: Linear) -> None:
             weight = _dense(steps, op, slab)
             steps.add("linear", op.out, x=op.x, weight=weight, sums=sums, winner=WINNER, **epilogue)
         else:
-            decoders.add_quantized(steps, op, slab, epilogue)
+            blocks = matrices.quantized(steps.held, slab)
+            steps.add("quantized_linear", op.out, x=op.x, **blocks, **epilogue)
         first += slab.rows
 
 

@@ -14,9 +14,9 @@ from crosslane.backends.sycl import library
 class Handle:
     """An open device."""
 
-    def __init__(self, name: str, index: int) -> None:
-        self.name, self._library = name, library.load()
-        self._address = self.call("open", index)
+    def __init__(self, name: str, traits: library.Traits) -> None:
+        self.name, self.traits, self._library = name, traits, library.load()
+        self._address = self.call("open", traits.index)
 
     def call(self, function: str, *arguments: object) -> int:
         return self._library.call(self.name, function, *arguments)
@@ -51,6 +51,12 @@ class Block:
         handle.ask("write", block.address, array.ctypes.data, array.nbytes)
         return block
 
+    @classmethod
+    def zeros(cls, handle: Handle, size: int, width: int = 0, is_half: bool = False) -> "Block":
+        block = cls(handle, size, width, is_half)
+        handle.ask("write", block.address, None, size)
+        return block
+
 
 class Held:
     """What the lanes of one model share on one device. A block lasts while any lane has it."""
@@ -65,11 +71,10 @@ class Held:
         return self._blocks.get(key) or self._keep(key, Block.of(self.handle, make()))
 
     def zeros(self, key: Hashable, rows: int, width: int, is_half: bool) -> Block:
-        if (block := self._blocks.get(key)) is None:
-            size = rows * width * (2 if is_half else 4)
-            block = self._keep(key, Block(self.handle, size, width, is_half))
-            self.handle.ask("write", block.address, None, size)
-        return block
+        size = rows * width * (2 if is_half else 4)
+        return self._blocks.get(key) or self._keep(
+            key, Block.zeros(self.handle, size, width, is_half)
+        )
 
     def _keep(self, key: Hashable, block: Block) -> Block:
         self._blocks[key] = block

@@ -1,5 +1,6 @@
 """A lane's steps: each is a kernel's name and its arguments. Their values lie in an arena."""
 
+from ctypes import byref
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
@@ -62,7 +63,8 @@ class Forward:
         self.page_columns = -(-program.max_length // PAGE_TOKENS) if program.paged else 0
         int_count = 4 * limits.tokens + limits.sequences * (2 + self.page_columns) + 1
         item_bytes = _aligned(limits.sequences * program.form.bytes) if program.form else 0
-        arena = Block(handle, size + item_bytes + 4 * int_count)
+        # On a CPU, a tile's masked loads are very slow from pages that were never written.
+        arena = Block.zeros(handle, size + item_bytes + 4 * int_count)
         self._blocks = [arena, *(b for step in given for b in step if isinstance(b, Block))]
 
         def argument(name: str, each: Value | Block | Enum | float | None) -> Argument:
@@ -83,7 +85,8 @@ class Forward:
         handle.undo_with(self, handle.call, "destroy", self.address)
         for kernel, named in steps.all:
             arguments = (Argument * len(named))(*(argument(*pair) for pair in named.items()))
-            handle.call("add", self.address, kernel.encode(), arguments, len(named))
+            step = kernel.encode(), arguments, len(named), byref(handle.traits)
+            handle.call("add", self.address, *step)
 
 
 class _Same:
