@@ -5,6 +5,7 @@ from secrets import token_hex
 
 import orjson
 
+from crosslane.backends.sycl import discovery as sycl
 from crosslane.server.faults import Dialect, Fault, Refusal
 from crosslane.server.record import Record
 
@@ -30,11 +31,16 @@ def result_headers(record: Record) -> Headers:
         (b"x-queue-time", b"%d" % queue),
         (b"x-inference-time", b"%d" % compute),
         (b"x-compute-time", b"%d" % total),
-        (b"x-compute-type", b"gpu+optimized" if "cuda" in record.lane else b"cpu+optimized"),
+        (b"x-compute-type", _compute_type(record.lane)),
         (b"x-compute-characters", b"%d" % record.characters),
         (b"x-compute-tokens", b"%d" % record.tokens),
         (b"x-truncated", b"%d" % record.truncated),
     ]
+
+
+def _compute_type(lane: str) -> bytes:
+    on_gpu = "cuda" in lane or any(map(sycl.is_gpu, lane.split("+")))
+    return b"gpu+optimized" if on_gpu else b"cpu+optimized"
 
 
 def stream_start(record: Record) -> dict[str, object]:
