@@ -26,7 +26,7 @@ class Runner:
         self._settings = {kind: engine.settings(kind) for kind in {work.kind for work in works}}
         if contestant.compiles_on_first_use:
             for work in works:
-                (setting,) = self._settings[work.kind]
+                setting = self._settings[work.kind][0]
                 for texts in work.checked_calls if work.kind is Kind.QUERY else work.calls:
                     setting.bind(texts)()
 

@@ -13,7 +13,7 @@ from PIL import Image
 from torch import Tensor
 
 from benchmarks.contestants import Call, Setting
-from benchmarks.contestants.batching import Vectors, describe, threads_and_batches
+from benchmarks.contestants.batching import CPUS, Vectors, describe, threads_and_batches
 from benchmarks.contestants.pytorch import DTYPES, capture, keep_freed_memory
 from benchmarks.models import Checkpoint
 from benchmarks.vision.pixels import Decoder, Pixels
@@ -88,18 +88,22 @@ class Eager:
         self._for_batch = cache(self._prepare)
 
     def settings(self, kind: Kind) -> list[Setting]:
-        return [Setting("host to host", self._bind)]
+        """The threads do only the first copy. All of them can stall for two scheduler ticks."""
+        counts = dict.fromkeys(max(CPUS // share, 1) for share in (1, 2, 4, CPUS))
+        return [Setting(f"{n} threads", partial(self._bind, n), streams=True) for n in counts]
 
-    def _bind(self, images: list[bytes]) -> Call:
-        return self._decoder.bind(self._for_batch(len(images)), images)
+    def _bind(self, threads: int, images: list[bytes]) -> Call:
+        return self._decoder.bind(partial(self._for_batch(len(images)), threads), images)
 
-    def _prepare(self, count: int) -> Callable[[Pixels], Vectors]:
+    def _prepare(self, count: int) -> Callable[[int, Pixels], Vectors]:
         pinned = torch.zeros(count, *self._decoder.shape, dtype=torch.uint8).pin_memory()
         inputs = pinned.to(self._device)
         forward = self._forward(inputs)
 
         @torch.no_grad()
-        def run(pixels: Pixels) -> Vectors:
+        def run(threads: int, pixels: Pixels) -> Vectors:
+            if torch.get_num_threads() != threads:
+                torch.set_num_threads(threads)
             inputs.copy_(pinned.copy_(torch.from_numpy(pixels)), non_blocking=True)
             return forward().cpu().numpy()
 
