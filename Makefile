@@ -32,7 +32,7 @@ TOOLCHAIN ?= $(SYCL)/toolchain
 MKL ?= $(SYCL)/mkl
 CONDA_FLAGS := --quiet --yes --prefix $(SYCL)/toolchain --override-channels --channel conda-forge
 
-sycl: $(TOOLCHAIN)/bin/icpx $(MKL:%=%/include/oneapi) | $(INTO)/bin/python
+sycl: $(INTO)/bin/python $(TOOLCHAIN)/bin/icpx $(MKL:%=%/include/oneapi)
 	$(MAKE) --no-print-directory --jobs=$(shell nproc) -C native/sycl MKL=$(abspath $(MKL)) \
 	    TOOLCHAIN=$(abspath $(TOOLCHAIN)) BUILD=$(SYCL)/objects LIBRARY=$(SYCL)/libcrosslane_sycl.so
 

@@ -164,9 +164,10 @@ def _count_pages(loads: dict[Backend, Program], cache: int | None) -> int:
         modest = max(_SHARE * room[tightest], min(_least_pages(program), room[tightest]))
         pages = int(max(min(pages_for(max(program.max_length, roomy)), modest), LEAST_PAGES))
     if pages > room[tightest]:
-        way_out = "quantize it" if cache is None else "choose a smaller cache"
+        way_out = "choose a smaller model" if program.is_quantized else "quantize it"
+        way_out = way_out if cache is None else "choose a smaller cache"
         if tightest.device != "cpu" and len(loads) == 1:
-            way_out += f', or let the cpu take some layers with device="{tightest.device},cpu"'
+            way_out += f', or name the device "{tightest.device},cpu" so that the cpu takes layers'
         raise DeviceError(
             f"{tightest.device} does not have the memory for the model and its cache; {way_out}"
         )
