@@ -3,8 +3,9 @@
 //   row   tap (0, 0): `span` channels | tap (0, 1) | ... | zeros, to the weight's depth
 //
 // From a tiled x, a tap is whole lines, which are copied one for one. From a plain x it may be any
-// number of bytes, so the rows are first put together in a staging area. If x has no padding
-// between its pixels, as an image has not, each row of the window is then a single copy.
+// number of bytes, so a row is first put together in a staging area. If x has no padding between
+// its pixels, as an image has not, each row of the window is one run of bytes. Away from the edges,
+// the lines of neighbouring pixels are then spliced from those runs with the same masks.
 #pragma once
 
 #include "pixels.hpp"
@@ -80,32 +81,78 @@ inline void gather_lines(const ConvStep& step, const Matrix x, const Band band) 
   zero_over(to, band.to + size_t(band.lines) * kTile - to);
 }
 
-constexpr size_t staging_bytes(int lines) { return size_t(lines + 1) * kTile; }
+constexpr size_t staging_bytes(int lines) { return size_t(lines + 1) * kLine; }
+
+// A mask of the first `count` bytes of a vector.
+CROSSLANE_INLINE Words first_bytes(int count) {
+  using Octets = uint8_t __attribute__((vector_size(sizeof(Words))));
+  const Octets index = Octets(Words(kLaneIndex) * 0x04040404 + 0x03020100);
+  const uint8_t end = count < 0 ? 0 : least(count, sizeof(Words));
+  return Words(index < end);
+}
+
+// The taps of a pixel, as runs of bytes.
+struct Runs {
+  int count, bytes;
+  size_t run_step, pixel_step;
+};
+
+// It reads up to a line past each run, and before any but the first.
+inline void splice(const byte* from, const Runs runs, int pixels, int lines, byte* to) {
+  constexpr int kVector = sizeof(Words);
+  for (int at = 0, first = 0; at < lines * kLine; at += kVector) {
+    byte* const part = to + at / kLine * kTile + at % kLine;
+    while (first < runs.count && (first + 1) * runs.bytes <= at) ++first;
+    for (int p = 0; first == runs.count && p < pixels; ++p) store(part + p * kLine, Words{});
+    for (int run = first; run < runs.count && run * runs.bytes < at + kVector; ++run) {
+      const int begin = run * runs.bytes - at;
+      const Words mask = first_bytes(begin + runs.bytes) & ~first_bytes(begin);
+      const byte* source = from + run * runs.run_step - begin;
+      _Pragma("GCC unroll 4") for (int p = 0; p < pixels; ++p, source += runs.pixel_step) {
+        const Words own = load<Words>(source) & mask;
+        store(part + p * kLine, run == first ? own : own | load<Words>(part + p * kLine));
+      }
+    }
+  }
+}
 
 inline void gather_bytes(const ConvStep& step, const Matrix x, const Band band, byte* staging) {
   const Window window = step.window;
+  const Axis down = window.down, across = window.across;
   const int size = int(step.x.type), tap_bytes = step.span * size;
-  const int row_bytes = window.across.size * tap_bytes, staged_step = (band.lines + 1) * kLine;
   const size_t pixel_step = step.run > 1 ? step.channels * size : x.row_step;
-  const size_t item_step = ceil_div(window.down.from * window.across.from, step.run) * x.row_step;
-  const bool taps_touch = pixel_step * window.across.dilation == size_t(tap_bytes);
+  const size_t item_step = ceil_div(down.from * across.from, step.run) * x.row_step;
+  const Runs runs{down.size, across.size * tap_bytes, down.dilation * across.from * pixel_step,
+                  across.stride * pixel_step};
+  const bool taps_touch = pixel_step * across.dilation == size_t(tap_bytes);
+  auto is_whole = [](const Axis& axis, int place) {
+    return under(axis, place) >= 0 && under(axis, place, axis.size - 1) < axis.from;
+  };
 
   Place place(window, band.first);
   for (int r = 0; r < band.rows; ++r, place.advance(window)) {
     const byte* item = x.data + place.item * item_step + band.channel * size;
-    const int left = under(window.across, place.x);
-    const bool at_once = taps_touch && left >= 0 && left + window.across.size <= window.across.from;
-    byte *const start = staging + r * staged_step, *to = start;
-    for (int i = 0; i < window.down.size; ++i, to += row_bytes) {
-      const int y = under(window.down, place.y, i);
-      const bool meets = is_inside(window.down, y);
-      const byte* line = item + y * window.across.from * pixel_step;
+    const int left = under(across, place.x);
+    const bool at_once = taps_touch && is_whole(across, place.x);
+    if (at_once && is_whole(down, place.y) && runs.run_step >= kLine) {
+      const int room = (across.from - 1 - under(across, place.x, across.size - 1)) / across.stride;
+      const int more = least(least(room, across.to - 1 - place.x), band.rows - 1 - r);
+      const byte* corner = item + (under(down, place.y) * across.from + left) * pixel_step;
+      splice(corner, runs, 1 + more, band.lines, band.to + r * kLine);
+      r += more, place.x += more;
+      continue;
+    }
+    byte* to = staging;
+    for (int i = 0; i < down.size; ++i, to += runs.bytes) {
+      const int y = under(down, place.y, i);
+      const bool meets = is_inside(down, y);
+      const byte* line = item + y * across.from * pixel_step;
       if (meets && at_once) {
-        copy_over(to, line + left * pixel_step, row_bytes);
+        copy_over(to, line + left * pixel_step, runs.bytes);
         continue;
       }
-      for (int j = 0, at = left; j < window.across.size; ++j, at += window.across.dilation) {
-        if (meets && is_inside(window.across, at)) {
+      for (int j = 0, at = left; j < across.size; ++j, at += across.dilation) {
+        if (meets && is_inside(across, at)) {
           copy_over(to + j * tap_bytes, line + at * pixel_step, tap_bytes);
         } else if (step.x_zeros) {
           copy_over(to + j * tap_bytes, step.x_zeros + band.channel * size, tap_bytes);
@@ -114,11 +161,9 @@ inline void gather_bytes(const ConvStep& step, const Matrix x, const Band band, 
         }
       }
     }
-    zero_over(to, start + band.lines * kLine - to);
-  }
-  for (int line = 0; line < band.lines; ++line) {
-    for (int r = 0; r < band.rows; ++r) {
-      copy_line(band.to + line * kTile + r * kLine, staging + r * staged_step + line * kLine);
+    zero_over(to, staging + band.lines * kLine - to);
+    for (int line = 0; line < band.lines; ++line) {
+      copy_line(band.to + line * kTile + r * kLine, staging + line * kLine);
     }
   }
 }
