@@ -151,10 +151,10 @@ def test_a_bucket_holds_whole_items_with_little_to_spare(items):
 
 
 @pytest.mark.parametrize("length", [196, 197, 257], ids=["resnet", "vit", "dinov2"])
-def test_vision_models_take_128_images_in_few_buckets(length):
+def test_vision_models_take_64_images_in_few_buckets(length):
     program = replace(CASES["vit"].program(), max_length=length)
-    assert cuda._most_tokens(program, None) == 128 * length
-    assert item_counts(128) == [128, 96, 64, 48, 32, 16, 8, 4, 2, 1]
+    assert cuda._most_tokens(program, None) == 64 * length
+    assert item_counts(64) == [64, 48, 32, 16, 8, 4, 2, 1]
 
 
 @pytest.mark.parametrize("case", WHOLE, ids=name_of)

@@ -36,6 +36,7 @@ from crosslane.program import Op, Program
 from crosslane.program.splits import parts_of
 
 _MAX_TOKENS = 32768
+_ITEM_TOKENS = 16384  # Items are slow to stage, which only the batch before can hide.
 _STEP_TOKENS = 1024
 _HEADROOM = 2**29  # bytes that the driver takes, for kernels and graphs, outside of any block
 
@@ -163,11 +164,11 @@ class CudaBackend(Backend):
 
 
 def _most_tokens(program: Program, asked: int | None) -> int:
-    """In a batch. Items come in the nearest power of two: 128 images, for most vision models."""
+    """In a batch. Items come in the nearest power of two: 64 images, for most vision models."""
     if program.form is None:
         return asked or _MAX_TOKENS
     length = program.max_length
-    usual = length << max(0, round(math.log2(_MAX_TOKENS / length)))
+    usual = length << max(0, round(math.log2(_ITEM_TOKENS / length)))
     return min(asked or usual, MAX_SEQUENCES * length)
 
 

@@ -81,7 +81,7 @@ class ItemStager:
 
 
 def _copy(to: NDArray[np.uint8], source: NDArray[np.uint8]) -> None:
-    """One thread takes as long over 128 images as an H100 does to run ResNet-50 on them."""
+    """One thread takes as long over a batch of images as an H100 does to run ResNet-50 on it."""
     step = max(-(-len(source) // _COPIERS), _LEAST_PIECE)
     others = [
         _copiers.submit(np.copyto, to[at : at + step], source[at : at + step])
