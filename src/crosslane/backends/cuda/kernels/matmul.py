@@ -83,8 +83,7 @@ class Operands:
         if rows <= _VECTOR and dense:
             return [Vector(8192, 2048, 8), Vector(4096, 4096, 4), Vector(8192, 1024, 4)]
         if rows <= _VECTOR:
-            shapes = (8192, 2048, 2), (16384, 2048, 2), (16384, 1024, 4), (16384, 2048, 4)
-            return [Vector(*each) for each in (*shapes, (8192, 1024, 1), (32768, 8192, 8))]
+            return [Vector(8192, 2048, 2), Vector(16384, 2048, 4), Vector(32768, 8192, 8)]
         if torch.float32 in (self.dtype, self.x.dtype):
             return [Tiles(16, 32, 64, 4, 2) if rows <= _FEW else Tiles(64, 64, 32, 4, 2)]
         found: list[Candidate]
