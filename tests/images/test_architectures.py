@@ -79,6 +79,8 @@ def test_the_gpus_kernels_in_the_interpreter(seeing, monkeypatch, family):
 def test_real_checkpoints(hub_model, target, name):
     if target.precision == "int8":
         pytest.skip("int8 promises no bound for these models")
+    if (target.device, target.precision) == ("cuda", "bf16"):
+        pytest.skip("on a GPU these models need fp16, as docs/images.md says")
     vectors, probabilities = oracle(hub_model(name), is_real=True)
     least, tolerance = target.least_cosine, target.score_tolerance
     if (name, target.precision) == ("microsoft/resnet-50", "bf16"):
