@@ -114,11 +114,13 @@ def test_the_model_loads_as_the_flags_say(cli, folder, flags, options):
         (["--json-schema", "cut.json"], "cut.json is not valid JSON"),
         (["--json-schema", "null.json"], "must hold a JSON schema"),
         (["--json-schema", "/dev/zero"], "over 64 MiB"),
+        (["--json-schema", "any.json", "--trace", "./any.json"], "any.json: it is the schema"),
     ],
 )
 def test_a_mistake_is_reported_before_the_model_loads(cli, tmp_path, flags, words):
     (tmp_path / "cut.json").write_text('{"type":')
     (tmp_path / "null.json").write_text("null")
+    (tmp_path / "any.json").write_text("{}")
     assert words in cli("generate", "./no-model", "--prompt", "x", *flags).refusal
 
 

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Annotated, Any, BinaryIO
 
 from typer import Option
@@ -14,7 +15,7 @@ from typer import Option
 from crosslane.cli import options as o
 from crosslane.cli.job import from_shell
 from crosslane.cli.loading import Loader, refuse_graph
-from crosslane.cli.outputs import ending_if_the_reader_leaves, tracing
+from crosslane.cli.outputs import ending_if_the_reader_leaves, keep_apart, tracing
 from crosslane.cli.terminal import say
 from crosslane.cli.wording import count, listed
 from crosslane.engine import Model
@@ -89,6 +90,8 @@ def generate(
         stop=[from_shell(text, "--stop") for text in stop or ()],
         json_schema=None if json_schema is None else _read_schema(json_schema),
     )
+    if trace and json_schema:
+        keep_apart(Path(trace), Path(json_schema), "the schema")
     loader = Loader(model, device, precision, threads, revision, gpu_memory, quantize=quantize)
     loader = replace(loader, cache=cache, gpu_layers=gpu_layers, shares=_parse_shares(shares))
     text = _read_prompt() if prompt is None else from_shell(prompt, "--prompt")
