@@ -2,10 +2,13 @@
 
 import json
 import logging
+import shutil
+import warnings
 from pathlib import Path
 
 import numpy as np
 import pytest
+from huggingface_hub import constants
 
 from crosslane.backends import reference
 from crosslane.cli import loading
@@ -56,6 +59,22 @@ def test_a_lane_that_fails_is_warned_of_and_named_in_the_summary(cli, tiny, monk
     assert failure.startswith("The reference lane failed")
     assert summary.startswith("Embedded 1 text on cpu in fp32 (")
     assert logging.getLogger("crosslane").handlers == handlers
+
+
+@pytest.mark.filterwarnings("default")
+def test_a_gap_in_the_cache_is_warned_of_in_one_line(cli, tiny, tmp_path, monkeypatch):
+    commit = "a" * 40
+    snapshot = shutil.copytree(tiny(), tmp_path / "hub/models--someone--tiny/snapshots" / commit)
+    (snapshot / "sentence_bert_config.json").unlink()
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    before = warnings.showwarning
+    outcome = cli("embed", "someone/tiny", "--revision", commit, "--text", "cat", *CPU)
+    assert len(outcome.rows) == 1
+    *lines, _ = outcome.err.splitlines()
+    assert "sentence_bert_config.json of someone/tiny" in outcome.err
+    assert all(line.startswith("warning: the cache lacks ") for line in lines)
+    assert warnings.showwarning is before
 
 
 def test_the_memory_budget_reaches_the_engine(cli, job, monkeypatch):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
@@ -36,13 +37,20 @@ class _Saying(logging.Handler):
         say(f"warning: {record.getMessage()}")
 
 
+def _say_warning(message: Warning | str, *_: object, **__: object) -> None:
+    say(f"warning: {message}")
+
+
 @contextmanager
 def saying_warnings() -> Iterator[None]:
+    """Python's own form of a warning has a path and a line of source, which help no user."""
     log, handler = logging.getLogger("crosslane"), _Saying(logging.WARNING)
     log.addHandler(handler)
+    before, warnings.showwarning = warnings.showwarning, _say_warning
     try:
         yield
     finally:
+        warnings.showwarning = before
         log.removeHandler(handler)
 
 
