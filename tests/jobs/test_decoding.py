@@ -74,6 +74,16 @@ def test_a_bad_byte_is_reported_with_its_line(read, content, encoding):
         read("a.txt", content, encoding=encoding)
 
 
+@pytest.mark.parametrize("mark", ["", "\ufeff"], ids=["bare", "marked"])
+@pytest.mark.parametrize("encoding", WIDE)
+def test_a_given_width_needs_no_byte_order(read, encoding, mark):
+    texts = SCRIPTS["western"]
+    content = (mark + "\n".join(texts)).encode(encoding)
+    result = read("a.txt", content, encoding=encoding[:6].upper())
+    assert result.texts == texts
+    assert (encoding.upper() in result.decisions) == (not mark)
+
+
 @pytest.mark.parametrize("encoding", ["klingon", "hex", "utf-16", "idna"])
 def test_an_unusable_encoding_is_refused(read, encoding):
     with pytest.raises(InputError, match="encoding"):

@@ -177,20 +177,38 @@ def _is_sound(line: str) -> bool:
 
 def _choose_encoding(head: bytes, given: str | None, origin: Origin) -> str | None:
     if given is not None:
-        return given
+        return _with_byte_order(head, given, origin)
     for encoding in ("utf-8", *_WIDE):
         if head.startswith(_MARK.encode(encoding)):
             return encoding
     if b"\0" not in head or _is_narrow_text(head):
         return None
-    scores = {encoding: _ascii_share(head, encoding) for encoding in _WIDE}
-    best = max(_WIDE, key=scores.__getitem__)
-    if scores[best] > 0:
-        origin.decisions.append(f"Read as {best.upper()}; see --encoding.")
-        return best
+    if wide := _likeliest(head, _WIDE, origin):
+        return wide
     if re.search(f"[{_CONTROLS}]".encode(), head):
         raise origin.error(None, "it holds binary data; if it is text, give its --encoding")
     return None
+
+
+def _with_byte_order(head: bytes, given: str, origin: Origin) -> str:
+    """Python reads plain "utf-16" and "utf-32" only after a mark."""
+    try:
+        name = codecs.lookup(given).name
+    except LookupError:
+        return given
+    orders = [encoding for encoding in _WIDE if encoding in (f"{name}-le", f"{name}-be")]
+    if not orders or head.startswith(tuple(map(_MARK.encode, orders))):
+        return given
+    return _likeliest(head, orders, origin) or given
+
+
+def _likeliest(head: bytes, encodings: Iterable[str], origin: Origin) -> str | None:
+    scores = {encoding: _ascii_share(head, encoding) for encoding in encodings}
+    best = max(scores, key=scores.__getitem__)
+    if scores[best] <= 0:
+        return None
+    origin.decisions.append(f"Read as {best.upper()}; see --encoding.")
+    return best
 
 
 def _is_narrow_text(head: bytes) -> bool:
