@@ -116,6 +116,22 @@ def test_what_is_not_text_is_named(read, content, cause):
         read("a.csv", content)
 
 
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.pbm", "P1\n2 1\n0 1\n"),
+        ("a.PGM", "P2\r\n2 1\r\n255\r\n0 9\r\n"),
+        ("a.ppm", "P6\n# Created by GIMP\n1 1\n255\nabc"),
+        ("a.pnm", "P6 1 1 255 abc"),
+    ],
+)
+def test_an_image_that_is_all_ascii_is_known_by_its_name(read, name, content):
+    with pytest.raises(InputError, match=f"{name}: it is an image"):
+        read(name, content)
+    assert read("a.txt", content).texts == content.splitlines()
+    assert read(name, "Plain words\n").texts == ["Plain words"]
+
+
 @pytest.mark.parametrize("size", [1, 2, 3, 5, 16, 999])
 def test_it_does_not_matter_where_reads_are_cut(read, monkeypatch, size):
     monkeypatch.setattr(decoding, "_RUN_BYTES", size)

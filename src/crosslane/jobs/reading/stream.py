@@ -17,6 +17,7 @@ from crosslane.jobs.signatures import SIGNATURE
 _HEAD_BYTES = 1 << 16
 _CHORE_MILLISECONDS = 10
 
+_IMAGE = "an image, not text; name its file or folder to a model of images, or move it away"
 _NOT_TEXT = {
     rb"PK\x03\x04": "a spreadsheet or a zip archive; save it as CSV, or unpack it",
     rb"\xd0\xcf\x11\xe0": "an Excel or Word file; save it as CSV or as text",
@@ -28,8 +29,10 @@ _NOT_TEXT = {
     rb"\{\\rtf": "rich text; save it as plain text",
     rb"ARROW1\0": "an Arrow file; save it as Parquet",
     rb"\x93NUMPY": "a NumPy array; give a file of texts",
-    SIGNATURE: "an image, not text; name its file or folder to a model of images, or move it away",
+    SIGNATURE: _IMAGE,
 }
+# These may be all ASCII, and a text may start as they do, so the name has to agree.
+_NETPBM_START, _NETPBM_SUFFIXES = re.compile(rb"P[1-6]\s"), (".pbm", ".pgm", ".pnm", ".ppm")
 
 
 class Stream(io.RawIOBase):
@@ -80,6 +83,8 @@ def open_stream(path: Path | None, origin: Origin) -> Iterator[Stream]:
         for signature, verdict in _NOT_TEXT.items():
             if re.match(signature, stream.head):
                 raise origin.error(None, f"it is {verdict}")
+        if path and path.suffix.lower() in _NETPBM_SUFFIXES and _NETPBM_START.match(stream.head):
+            raise origin.error(None, f"it is {_IMAGE}")
         yield stream
 
 
