@@ -34,6 +34,23 @@ def test_a_batch_gives_each_lines_vectors_in_order(client, embedder):
     assert re.search(r"^crosslane_batches_total.*embedder.*offline.* [1-9]", metrics, re.MULTILINE)
 
 
+def test_the_metrics_count_the_inputs_of_a_line_as_of_a_request(client):
+    def counts():
+        metrics = client.server.http.get("/metrics").text
+        names = "inputs", "truncated_inputs", "tokens"
+        pattern = r'^crosslane_{}_total{{model="other",priority="offline"}} (\d+)'
+        return [int(re.search(pattern.format(name), metrics, re.MULTILINE)[1]) for name in names]
+
+    body = {"model": "other", "input": ["cat", "cat " * 1000, "mat"]}
+    before = counts()
+    assert client.server.post("/offline/v1/embeddings", **body).status_code == 200
+    between = counts()
+    client.results(client.begin([line("good", **body), line("bad", input=["cat", ""])]))
+    of_request = [b - a for a, b in zip(before, between, strict=True)]
+    assert of_request[:2] == [3, 1]
+    assert [b - a for a, b in zip(between, counts(), strict=True)] == of_request
+
+
 @pytest.mark.parametrize(
     ("endpoint", "bodies"),
     [

@@ -30,6 +30,9 @@ class Progress(NamedTuple):
     failed: int
     tokens: int
     problems: list[dict[str, object]]  # the first few of the errors
+    # Of the completed lines. These are for the metrics, and are not stored.
+    inputs: int = 0
+    truncated: int = 0
 
 
 @dataclass(frozen=True)

@@ -77,7 +77,8 @@ def finish(catalog: Catalog, block: Block, sealed: bytes, groups: Sequence[Any])
     """`groups` has the rows of each Batch, or each Order's transcripts or refusal."""
     generates = ENDPOINTS[block.endpoint].generates
     rows = [] if generates else [np.concatenate(parts) for parts in groups]
-    output, errors, tokens = [], [], 0
+    output, errors = [], []
+    tokens = inputs = truncated = 0
     problems: list[dict[str, object]] = []
     for number, custom_id, outcome, count, group in pickle.loads(sealed):
         id_ = block.request_id(number)
@@ -97,6 +98,8 @@ def finish(catalog: Catalog, block: Block, sealed: bytes, groups: Sequence[Any])
                 result["response"] = {"status_code": 200, "request_id": id_, "body": body}
                 output.append(orjson.dumps(result, option=orjson.OPT_APPEND_NEWLINE))
                 tokens += count
+                inputs += outcome.inputs
+                truncated += outcome.truncated
                 continue
         if is_refused := isinstance(outcome, Refusal):
             status, body = dialect_of(block.endpoint).error(outcome, id_)
@@ -108,7 +111,8 @@ def finish(catalog: Catalog, block: Block, sealed: bytes, groups: Sequence[Any])
             problems.append(problem | {"param": None})
     written: Any = [PickleBuffer(b"".join(each)) for each in (output, errors)]
     counts = len(output), len(errors), tokens
-    return Progress(block.start.offset, block.stop, written[0], written[1], *counts, problems)
+    span = block.start.offset, block.stop
+    return Progress(*span, written[0], written[1], *counts, problems, inputs, truncated)
 
 
 def _entries(catalog: Catalog, block: Block, crashes: list[dict[str, Any]]) -> Iterator[_Entry]:

@@ -241,7 +241,8 @@ class Runner:
             Desk.OFFLINE, blocks.finish, block, PickleBuffer(sealed), rows
         )
         if batches:
-            record.status, record.tokens, record.inputs = 200, progress.tokens, progress.completed
+            record.status, record.tokens = 200, progress.tokens
+            record.inputs, record.truncated = progress.inputs, progress.truncated
             record.total = time.monotonic() - record.began
             record.queueing = max(record.total - record.tokenizing - record.computing, 0.0)
             self.count(record)
