@@ -132,8 +132,9 @@ def test_a_profile_from_a_starved_thread_or_from_long_ago_is_not_used(
 
 def test_a_prefiltered_rerank_is_refused_before_its_prefilter_runs(deploy, lanes):
     reranker, prefilter = deploy("reranker"), deploy()
-    with pytest.raises(crosslane.CrosslaneError, match="long_text"):
-        reranker.rerank("a", QUERIES, prefilter=prefilter, long_text="drop")
+    for wrong in ("drop", np.array([1, 2])):
+        with pytest.raises(crosslane.CrosslaneError, match="long_text"):
+            reranker.rerank("a", QUERIES, prefilter=prefilter, long_text=wrong)
     reranker._deployment.max_queue = 0
     with pytest.raises(crosslane.OverloadError):
         reranker.rerank("a", QUERIES, prefilter=prefilter)

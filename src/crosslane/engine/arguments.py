@@ -64,7 +64,7 @@ def flag(name: str, value: object) -> bool:
 
 
 def refuses_long_text(long_text: str) -> bool:
-    if long_text not in _LONG_TEXT_CHOICES:
+    if not isinstance(long_text, str) or long_text not in _LONG_TEXT_CHOICES:
         raise InputError(
             f'long_text must be "truncate" or "refuse", not {long_text!r}; '
             "to split long texts, use embed_chunks"
