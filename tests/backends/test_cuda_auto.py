@@ -1,5 +1,6 @@
 """What `auto` means for a model on a GPU. The GPU is only described, and never used."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -67,6 +68,16 @@ def test_fp8_is_for_a_model_with_a_large_multiply_after_a_norm(caplog):
     assert chosen(attending(), "cuda", "fp8") == {"cuda:0": "fp16"}
     assert chosen(attending(ahead=0), "cuda", "fp8") == {"cuda:0": "bf16"}
     assert "runs in fp16: fp8 is for" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [({"precisions": ("fp16",)}, "Test GPU has none"), ({"problem": "no driver"}, "no driver")],
+)
+def test_without_a_gpu_for_it_fp8_says_why(change, cause, monkeypatch):
+    monkeypatch.setattr(backends, "find_gpus", lambda: [replace(GPU, **change)])
+    with pytest.raises(crosslane.CrosslaneError, match=f"fp8 needs .*cuda:0: {cause}"):
+        open_backends(precision="fp8")
 
 
 @pytest.mark.parametrize("head", ["LlamaForCausalLM", "LlamaForSequenceClassification"])

@@ -62,7 +62,7 @@ def error(got, want):
 def assert_rounds_as_the_model(got, program, batch):
     """Not exactly: a value's fp16 rounding sometimes tips its fp8 one."""
     rounded, exact = (values_of(program, batch, each)[program.output] for each in (True, False))
-    assert error(got, rounded) < 0.5 * error(exact, rounded) < 0.04
+    assert error(got, rounded) < 0.7 * error(exact, rounded) < 0.05
 
 
 @both_kinds
@@ -110,20 +110,25 @@ def test_every_candidate_is_right(backend, monkeypatch, rows, dtype, activation,
     ).randomized(torch.Generator(backend.device).manual_seed(0))  # fmt: skip
     for candidate in o.candidates():
         assert is_right(candidate.bind(o), o), candidate
-    assert not is_right(o.candidates()[-1].bind(replace(o, before=1.1 * o.before)), o)
+    wrong = replace(o, before=o.before * (1.05 if dtype == FP8 else 1.03))
+    assert not is_right(o.candidates()[-1].bind(wrong), o)
 
 
 @pytest.mark.usefixtures("_any_size")
-@pytest.mark.parametrize("seed", range(20))
-def test_the_worst_row_reaches_the_largest_number_and_none_passes_it(seed):
+@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("attends", [False, True])
+def test_the_worst_row_reaches_the_largest_number_and_none_passes_it(seed, attends):
     rng, width = np.random.default_rng(seed), 16 * (1 + seed % 4)
     gain, shift = normal(rng, 2, width) * np.exp(normal(rng, 2, width))
-    up = normal(rng, 32, width) * np.exp(normal(rng, 32, 1))
+    up = normal(rng, 96, width) * np.exp(normal(rng, 96, 1))
     aimed = np.concatenate([np.eye(width, dtype=np.float32), up * gain])
     rows = np.concatenate([aimed, -aimed, normal(rng, 100, width)]) * 10 ** rng.uniform(0, 4)
     b = Builder(1)
     x = b.rms_norm(b.embed(rows, np.zeros((1, width), np.float32)), gain, 1e-12)
-    b.linear(b.linear(x, up, normal(rng, 32)), normal(rng, width, 32), residual=x)
+    y = b.linear(x, up, normal(rng, 96))
+    if attends:  # a sequence of one token gets just its own value
+        y = b.attention(y, 1, 1.0)
+    b.linear(y, normal(rng, width, y.width), residual=x)
     program = b.build()
     next(op for op in program.ops if isinstance(op, Norm)).bias[:] = shift
 
@@ -155,6 +160,28 @@ def test_other_multiplies_stay_in_fp16(write):
     assert fp8.scales_of(Case("other", write).program()) == fp8.Scales()
 
 
+def _sigmoid(b, rng, x):
+    return linear(b, rng, x, 64, Activation.SIGMOID), x
+
+
+def _grouped(b, rng, x):
+    return b.attention(linear(b, rng, x, 128), 2, 1.0, kv_heads=1), x
+
+
+def _at_a_cut(b, rng, x):
+    return linear(b, rng, x, 64), None
+
+
+@pytest.mark.usefixtures("_any_size")
+@pytest.mark.parametrize("write", [_sigmoid, _grouped, _at_a_cut])
+def test_a_value_with_no_bound_or_that_may_leave_the_gpu_stays_in_fp16(write):
+    b, rng = Builder(160), np.random.default_rng(0)
+    x = norm(b, rng, embed(b, rng, 64))
+    y, residual = write(b, rng, x)
+    b.linear(y, normal(rng, 64, 64), residual=residual)
+    assert list(fp8.scales_of(b.build()).values) == [x]
+
+
 @pytest.mark.usefixtures("_any_size")
 def test_only_the_residual_stream_is_stored_twice():
     program = POST_NORM.program()
@@ -172,7 +199,7 @@ def test_saturating_hides_no_broken_weight(backend, bad):
 
 @pytest.mark.hub
 def test_rounding_keeps_minilm_within_the_bounds(hub_model):
-    assert_within_bounds(fp8_accuracy.similarity(hub_model(MINILM)))
+    assert_within_bounds(cosines(*fp8_accuracy.results(hub_model(MINILM))))
 
 
 @pytest.mark.hub

@@ -42,6 +42,12 @@ def open_backends(
     if device == "auto":
         usable = (gpu for gpu in find_gpus() if gpu.problem is None)
         chosen = [*(gpu for gpu in usable if precision in ("auto", *gpu.precisions)), find_cpu()]
+        if len(chosen) == 1 and precision == "fp8":
+            whys = (f"{gpu.name}: {gpu.problem or f'{gpu.model} has none'}" for gpu in find_gpus())
+            raise DeviceError(
+                f"fp8 needs an NVIDIA GPU from Ada or Hopper on ({'; '.join(whys)}); on the cpu, "
+                "use int8"
+            )
         if len(chosen) == 1:
             sycl.mention_gpus()
     else:

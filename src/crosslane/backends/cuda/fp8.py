@@ -3,7 +3,7 @@
 Nothing is calibrated, and no kernel looks for a maximum. A normalized row of width n has a length
 of at most sqrt(n). That bounds each column of a Norm, of a Linear that reads one, and of Attention,
 which takes means of such columns. The bound is given fp8's largest number, so no input overflows.
-Trained models come within 2% of it. Their median value is 500 to 7,000 times smaller, which a
+Trained models come within 2% of it. Their median value is up to 7,000 times smaller, which a
 floating type can afford: e4m3 keeps all its precision down to 1/28,672 of its largest number.
 
 So a value's scale is a constant, and the op that writes the value also rounds it.

@@ -11,7 +11,6 @@ from triton.runtime.errors import OutOfResources
 
 from crosslane.backends.cuda.choices import Choices
 from crosslane.backends.cuda.graphs import capture
-from crosslane.backends.cuda.kernels.fp8_linear import FP8
 from crosslane.backends.cuda.kernels.launch import Launch, confined
 from crosslane.backends.cuda.kernels.operands import Candidate, Tunable
 from crosslane.backends.cuda.streams import setup_stream
@@ -20,7 +19,7 @@ from crosslane.errors import DeviceError
 _REPEATS = 8
 _FEW_ROWS = 1024
 MAX_WORKSPACE = 2**25  # bytes. A lane's graphs share one, which is outside of its block.
-TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2, FP8: 4e-2}
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 
 log = logging.getLogger("crosslane")
 
@@ -59,7 +58,8 @@ def is_right(launch: Launch, o: Tunable) -> bool:
     o.out.fill_(torch.nan)
     launch()
     got, want = o.sample()
-    close = (got - want).norm() <= TOLERANCE[getattr(o, "dtype", o.x.dtype)] * want.norm()
+    tolerance = getattr(o, "tolerance", None) or TOLERANCE[getattr(o, "dtype", o.x.dtype)]
+    close = (got - want).norm() <= tolerance * want.norm()
     return bool(close and o.out.sum(dtype=torch.float32).isfinite())
 
 

@@ -22,12 +22,20 @@ FP8 = torch.float8_e4m3fn
 class Operands(linear.Operands):
     """`x` and `weight` are fp8, and `out` may be."""
 
-    before: Tensor
-    after: Tensor
+    @property
+    def factors(self) -> tuple[Tensor, Tensor]:
+        assert self.before is not None
+        assert self.after is not None
+        return self.before, self.after
+
+    @property
+    def tolerance(self) -> float:
+        """Rounding to fp8 is off by 2.7%, and the Tensor Cores keep only 14 bits of a sum."""
+        return 3.5e-2 if self.out.dtype == FP8 else 1.5e-2
 
     @property
     def adds_first(self) -> bool:
-        """The sum is not yet to scale, and the Tensor Cores keep fewer of its bits."""
+        """The sum is not yet to scale."""
         return False
 
     def candidates(self) -> list[Candidate]:
@@ -62,9 +70,10 @@ class Operands(linear.Operands):
         return replace(self, weight=weight, bias=bias, before=before, after=after)
 
     def sample(self) -> tuple[Tensor, Tensor]:
-        y = ends(self.x, 64) @ self.weight.double().T * self.before + self.bias.double()
+        before, after = self.factors
+        y = ends(self.x, 64) @ self.weight.double().T * before + self.bias.double()
         added = 0 if self.residual is None else ends(self.residual, 64)
-        return ends(self.out, 64), ACTIVATIONS[self.activation](y) * self.after + added
+        return ends(self.out, 64), ACTIVATIONS[self.activation](y) * after + added
 
 
 @dataclass(frozen=True)
@@ -73,6 +82,6 @@ class Cublas:
 
     def bind(self, o: Operands) -> Launch:
         return partial(
-            torch._scaled_mm, o.x, o.weight.T, o.before, o.after, o.bias,
+            torch._scaled_mm, o.x, o.weight.T, *o.factors, o.bias,
             out_dtype=o.out.dtype, use_fast_accum=True, out=o.out,
         )  # fmt: skip
