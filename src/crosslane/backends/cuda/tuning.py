@@ -58,8 +58,7 @@ def is_right(launch: Launch, o: Tunable) -> bool:
     o.out.fill_(torch.nan)
     launch()
     got, want = o.sample()
-    tolerance = getattr(o, "tolerance", None) or TOLERANCE[getattr(o, "dtype", o.x.dtype)]
-    close = (got - want).norm() <= tolerance * want.norm()
+    close = (got - want).norm() <= TOLERANCE[getattr(o, "dtype", o.x.dtype)] * want.norm()
     return bool(close and o.out.sum(dtype=torch.float32).isfinite())
 
 
