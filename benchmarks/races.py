@@ -76,8 +76,8 @@ class Track:
     def run(self, race: Race, seconds: float, rounds: int) -> dict[Key, Figure]:
         """Tune and check each contestant, then time them in interleaved rounds."""
         work = race.workload
-        unit = Unit.SECONDS if work.kind is Kind.QUERY else race.bulk_unit
-        divisor = 1 if work.kind is Kind.QUERY else work.tokens
+        unit = Unit.SECONDS if work.is_query else race.bulk_unit
+        divisor = 1 if work.is_query else work.tokens
         figures = {contestant: Figure(unit=unit) for contestant in race.contestants}
         durations: dict[Contestant, list[float]] = defaultdict(list)
         try:

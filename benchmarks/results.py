@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 # These catch a wrong contestant. crosslane's own, tighter bounds are held by its tests.
-COSINE_FLOORS = {"fp32": 0.9999, "bf16": 0.999, "fp16": 0.999, "int8": 0.9}
+COSINE_FLOORS = {"fp32": 0.9999, "bf16": 0.999, "fp16": 0.999, "int8": 0.9, "fp8": 0.9}
 
 
 class Key(NamedTuple):

@@ -92,6 +92,7 @@ ORT_FP32 = Contestant("onnxruntime", "cpu", "fp32")
 ORT_INT8 = Contestant("onnxruntime", "cpu", "int8")
 AMX_PEERS = (Contestant("openvino", "cpu", "bf16"), Contestant("pytorch", "cpu", "bf16"), ORT_FP32)
 OURS_GPU = Contestant("crosslane", "cuda", "fp16")
+OURS_FP8 = Contestant("crosslane", "cuda", "fp8")
 OURS_SYCL = Contestant("crosslane", "sycl", "fp32")
 COMPILED = Contestant("torch.compile", "cuda", "fp16")
 SBERT_GPU = Contestant("sentence-transformers", "cuda", "fp16")
@@ -138,13 +139,16 @@ def events(suite: str, model: str, amx: bool) -> Iterator[Event]:
             ours = Key(suite, model, OURS_GPU.name)
             target = Target(ours, Rule.CEILING, 0.4e-3 if small else 0.75e-3)
             yield Event(suite, model, workloads.queries, (OURS_GPU, SBERT_GPU), (target,))
+            goals = [(OURS_GPU, 1.5, (COMPILED,))]
+            yield _speedups("gpu-query, from ids", model, workloads.queries_as_ids, goals)
         case "gpu-bulk":
             equal, mixed = (
                 Key(f"gpu-bulk, {lengths} lengths", model, OURS_GPU.name)
                 for lengths in ("equal", "mixed")
             )
             batches = partial(workloads.full_batches, mixed=False)
-            yield _speedups(equal.work, model, batches, [(OURS_GPU, 1.15, (COMPILED,))])
+            goals = [(OURS_GPU, 1.15, (COMPILED,)), (OURS_FP8, 1.5, (COMPILED,))]
+            yield _speedups(equal.work, model, batches, goals)
             batches = partial(workloads.full_batches, mixed=True)
             target = Target(mixed, Rule.SPEEDUP, 0.85, (equal,))
             yield Event(mixed.work, model, batches, (OURS_GPU,), (target,))

@@ -36,8 +36,12 @@ class Workload:
     trial: list[str] = field(default_factory=list)  # a cheaper call, to choose a setting on
 
     @property
+    def is_query(self) -> bool:
+        return self.kind is Kind.QUERY or (self.kind is Kind.IDS and len(self.calls[0]) == 1)
+
+    @property
     def checked_calls(self) -> list[list[str]]:
-        return self.calls[: CHECKED_TEXTS if self.kind is Kind.QUERY else 1]
+        return self.calls[: CHECKED_TEXTS if self.is_query else 1]
 
     @property
     def checked_texts(self) -> list[str]:
@@ -47,6 +51,12 @@ class Workload:
 def queries(tokenizer: Tokenizer, pause: float = 0.0) -> Workload:
     texts = Prose(tokenizer, "queries").write([QUERY_LENGTH] * 8192)
     return Workload(Kind.QUERY, [[text] for text in texts], QUERY_LENGTH, pause)
+
+
+def queries_as_ids(tokenizer: Tokenizer) -> Workload:
+    """They are few, since the peer captures a graph for each."""
+    texts = Prose(tokenizer, "queries").write([QUERY_LENGTH] * CHECKED_TEXTS)
+    return Workload(Kind.IDS, [[text] for text in texts], QUERY_LENGTH)
 
 
 def ladder(tokenizer: Tokenizer, texts: int) -> Workload:

@@ -2,14 +2,16 @@
 
 from triton.backends.compiler import GPUTarget
 
-from crosslane.backends.cuda import capabilities
+from crosslane.backends.cuda import capabilities, fp8
+from tests.backends import fp8_model
 from tests.backends.compiling import CASES, compile_case, pretend_to_have
 
 
 def inspect(_, compiled):
     if compiled.name in ("_attend", "_matmul"):  # no tuning would pass over these
         assert compiled.metadata.shared <= 99 * 1024, f"{compiled.name} fits only large GPUs"
-    print(compiled.name, "wgmma" if "wgmma" in compiled.asm["ptx"] else "")
+    ptx = compiled.asm["ptx"]
+    print(compiled.name, *(word for word in ("wgmma", "f32.e4m3.e4m3", "satfinite") if word in ptx))
 
 
 def pretend_to_have_hopper(inspect=inspect):
@@ -33,3 +35,6 @@ if __name__ == "__main__":
     for name, sizes in (encoders | decoders | items).items():
         for tokens in sizes:
             compile_case(CASES[name], "bf16" if name in decoders else "fp16", tokens)
+    fp8.LEAST_WEIGHTS = 0
+    for case, tokens in [(fp8_model.POST_NORM, 16), (fp8_model.PRE_NORM, 2048)]:
+        compile_case(case, "fp8", tokens)

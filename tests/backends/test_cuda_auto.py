@@ -1,5 +1,8 @@
 """What `auto` means for a model on a GPU. The GPU is only described, and never used."""
 
+from dataclasses import replace
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -15,7 +18,7 @@ from crosslane.program import Builder
 from tests.backends import op_table
 from tests.tiny_decoders import save_decoder
 
-GPU = Device("cuda:0", "Test GPU", "Tensor Cores (sm_90)", ("fp16", "bf16", "fp32"))
+GPU = Device("cuda:0", "Test GPU", "Tensor Cores (sm_90)", ("fp16", "bf16", "fp32", "fp8"))
 ONES = np.ones((192, 192), np.float32)
 
 
@@ -56,6 +59,25 @@ def test_a_decoder_gets_bf16_unless_a_precision_is_named():
     assert (backend.precision, opened[0].precision) == ("bf16", "fp16")
     assert chosen(attending(ahead=0), "cuda", "fp16") == {"cuda:0": "fp16"}
     assert chosen(attending(behind=3), "cuda") == {"cuda:0": "fp16"}
+
+
+def test_fp8_is_for_a_model_with_a_large_multiply_after_a_norm(caplog):
+    wide = op_table.Case("wide", partial(op_table.encoder_case, 384, 12)).program()
+    assert chosen(wide, precision="fp8") == {"cuda:0": "fp8", "cpu": chosen(wide)["cpu"]}
+    assert not caplog.text
+    assert chosen(attending(), "cuda", "fp8") == {"cuda:0": "fp16"}
+    assert chosen(attending(ahead=0), "cuda", "fp8") == {"cuda:0": "bf16"}
+    assert "runs in fp16: fp8 is for" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [({"precisions": ("fp16",)}, "Test GPU has none"), ({"problem": "no driver"}, "no driver")],
+)
+def test_without_a_gpu_for_it_fp8_says_why(change, cause, monkeypatch):
+    monkeypatch.setattr(backends, "find_gpus", lambda: [replace(GPU, **change)])
+    with pytest.raises(crosslane.CrosslaneError, match=f"fp8 needs .*cuda:0: {cause}"):
+        open_backends(precision="fp8")
 
 
 @pytest.mark.parametrize("head", ["LlamaForCausalLM", "LlamaForSequenceClassification"])

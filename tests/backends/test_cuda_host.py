@@ -21,6 +21,7 @@ from crosslane.program import PAGE_TOKENS, Batch, Form, Step, Stretch
     ("capability", "torch_cuda", "problem"),
     [
         ((9, 0), "'13.0'", None),
+        ((8, 6), "'13.0'", None),
         ((7, 5), "'13.0'", "compute capability is 7.5"),
         ((9, 0), "None", "built without CUDA"),
         ((9, 0), "'14.1'", "update the driver"),
@@ -58,6 +59,7 @@ def test_an_unusable_gpu_says_why(monkeypatch, tmp_path, capability, torch_cuda,
 
     (gpu,) = discovery.find_gpus()
     assert (gpu.name, gpu.model, gpu.memory_bytes) == ("cuda:0", "Test GPU", 2**30)
+    assert ("fp8" in gpu.precisions) == (capability == (9, 0))
     if problem is None:
         assert gpu.problem is None
         return

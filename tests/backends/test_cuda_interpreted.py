@@ -107,6 +107,11 @@ def test_every_kernel_compiles_for_hopper():
     lines = lines_from("tests.backends.compile_for_hopper")
     on_tensor_cores = {line.split()[0] for line in lines if "wgmma" in line}
     assert on_tensor_cores == {"_attend", "_attention", "_implicit", "_matmul", "_plain", "_tma"}
+    multiply_fp8, saturate = (
+        {line.split()[0] for line in lines if word in line} for word in ("e4m3", "satfinite")
+    )
+    assert "_tma" in multiply_fp8
+    assert saturate == {"_attention", "_norm", "_plain", "_tma"}
 
 
 def test_what_tuning_tries_is_compiled_ahead_of_it():

@@ -24,6 +24,7 @@ def tokenizer():
     ("make", "mean_length"),
     [
         (workloads.queries, 16),
+        (workloads.queries_as_ids, 16),
         (lambda tokenizer: workloads.ladder(tokenizer, 32), 128),
         (lambda tokenizer: workloads.corpus(tokenizer, 64), 128),
         (lambda tokenizer: workloads.full_batches(tokenizer, mixed=True), 128),
@@ -34,6 +35,7 @@ def test_texts_are_distinct_and_hold_the_tokens_claimed(tokenizer, make, mean_le
     texts = [text for call in work.calls for text in call]
     assert len(set(texts)) == len(texts)
     assert not all(map(str.isascii, texts))
+    assert work.is_query == (mean_length == 16)
     for call in work.calls:
         lengths = [len(tokenizer.encode(text)) for text in call]
         assert sum(lengths) == work.tokens == mean_length * len(call)

@@ -1,6 +1,7 @@
 """The back ends, and the choice among them."""
 
 import copy
+import logging
 import re
 
 from crosslane.backends import reference
@@ -8,6 +9,7 @@ from crosslane.backends.base import Backend, Device, Lane
 from crosslane.backends.cpu import topology
 from crosslane.backends.cpu.discovery import find_cpu
 from crosslane.backends.cuda.discovery import find_gpus
+from crosslane.backends.cuda.fp8 import LEAST_WEIGHTS, scales_of
 from crosslane.backends.cuda.untried import without_untried_gpus
 from crosslane.backends.sycl import discovery as sycl
 from crosslane.errors import DeviceError, InputError
@@ -40,6 +42,12 @@ def open_backends(
     if device == "auto":
         usable = (gpu for gpu in find_gpus() if gpu.problem is None)
         chosen = [*(gpu for gpu in usable if precision in ("auto", *gpu.precisions)), find_cpu()]
+        if len(chosen) == 1 and precision == "fp8":
+            whys = (f"{gpu.name}: {gpu.problem or f'{gpu.model} has none'}" for gpu in find_gpus())
+            raise DeviceError(
+                f"fp8 needs an NVIDIA GPU from Ada or Hopper on ({'; '.join(whys)}); on the cpu, "
+                "use int8"
+            )
         if len(chosen) == 1:
             sycl.mention_gpus()
     else:
@@ -68,14 +76,22 @@ def backends_for(
     if device == "auto":
         backends = without_untried_gpus(backends)
     is_decoder = any(isinstance(op, Attention) and op.ahead == 0 for op in program.ops)
-    if precision != "auto" or not is_decoder:
+    usual = "bf16" if is_decoder else "fp16"
+    if precision == "fp8" and not scales_of(program).weights:
+        logging.getLogger("crosslane").warning(
+            "this model runs in %s: fp8 is for the BERT family and vision transformers, where a "
+            "matrix is not quantized and has %s weights or more",
+            usual,
+            f"{LEAST_WEIGHTS:,}",
+        )
+    elif precision != "auto" or not is_decoder:
         return backends
-    return [_in_bf16(each) if each.device.startswith("cuda") else each for each in backends]
+    return [_in(usual, each) if each.device.startswith("cuda") else each for each in backends]
 
 
-def _in_bf16(gpu: Backend) -> Backend:
-    other = copy.copy(gpu)  # an encoder may be using this one
-    other.precision = "bf16"
+def _in(precision: str, gpu: Backend) -> Backend:
+    other = copy.copy(gpu)  # another model may be using this one
+    other.precision = precision
     return other
 
 

@@ -77,7 +77,7 @@ def _describe(index: int, card: Card, problem: str | None) -> Device:
         name=f"cuda:{index}",
         model=card.model,
         matrix_units=card.matrix_units,
-        precisions=_PRECISIONS,
+        precisions=(*_PRECISIONS, "fp8") if card.has_fp8 else _PRECISIONS,
         memory_bytes=card.memory_bytes,
         numa_nodes=pci_nodes(card.pci_address),
         problem=card.problem or problem,

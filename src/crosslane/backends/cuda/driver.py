@@ -12,6 +12,7 @@ LIBRARY = "libcuda.so.1"
 
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
 _OLDEST = (8, 0)  # that Triton supports
+_OLDEST_WITH_FP8 = (8, 9)
 _PORTABLE_AND_MAPPED = 3
 _SM_RESOURCE, _GREEN_DEFAULT_STREAM = 1, 1
 _WAIT_32, _WRITE_32, _EQUAL = 1, 2, 1
@@ -107,4 +108,5 @@ class Driver(Runtime):
         units, problem = f"Tensor Cores (sm_{major}{minor})" if major >= 7 else "none", None
         if (major, minor) < _OLDEST:
             problem = f"its compute capability is {major}.{minor}; 8.0 (Ampere) or later is needed"
-        return Card(self._text("cuDeviceGetName", device), units, memory.value, address, problem)
+        model, has_fp8 = self._text("cuDeviceGetName", device), (major, minor) >= _OLDEST_WITH_FP8
+        return Card(model, units, memory.value, address, problem, has_fp8)

@@ -1,8 +1,11 @@
 """What a Program takes of a device's memory, and in which types."""
 
+import numpy as np
 import torch
 
+from crosslane.backends.cuda.fp8 import Scales, scales_of
 from crosslane.backends.cuda.kernels.draw import notes_floats
+from crosslane.backends.cuda.kernels.fp8_linear import FP8
 from crosslane.backends.cuda.kernels.matmul import parts_floats
 from crosslane.backends.cuda.kernels.paged import scratch_floats
 from crosslane.backends.cuda.matrices import Run, runs_of
@@ -51,6 +54,9 @@ class Layout:
                 f"{largest.tokens} tokens of this model overflow the kernels' indices"
             )
         self.largest, self.pages, self.paged = largest, pages, program.paged
+        self.fp8 = Scales()
+        if precision == "fp8":
+            self.fp8, precision = scales_of(program), "fp16"  # for the rest
         self.dtype = DTYPES[precision]
         self._only_fp32 = _residual_stream(program)
         # The 8 bits of bf16 are too few for the residual stream, so norms write it in fp32 too.
@@ -92,7 +98,14 @@ class Layout:
     def forms(self, value: Value) -> list[Buffer]:
         """The form that multiplies read comes first, and the most precise last."""
         own = value, torch.float32 if value in self._only_fp32 else self.computes_in(value)
+        if value in self.fp8.values:
+            return [(value, FP8), own] if value in self.fp8.also_wide else [(value, FP8)]
         return [own, (value, torch.float32)] if value in self._also_fp32 else [own]
+
+    def factor(self, form: Buffer) -> float | None:
+        """What a value is multiplied by, to be stored in this form."""
+        value, dtype = form
+        return 1 / self.fp8.values[value] if dtype == FP8 else None
 
     def computes_in(self, value: Value) -> torch.dtype:
         """The type of the weights, and of the multiplies, that give `value`."""
@@ -100,6 +113,8 @@ class Layout:
 
     def is_tuned(self, op: Linear) -> bool:
         """Whether it is a dense multiply in one type, which `kernels/linear.py` can do."""
+        if op.out in self.fp8.weights:
+            return True
         is_dense = op.gate is None and not (self.paged or isinstance(op.weight, Stored))
         return is_dense and self.forms(op.x)[0][1] == self.computes_in(op.out)
 
@@ -111,6 +126,11 @@ class Layout:
                 return [(op.words, dtype), (op.types, dtype), (op.positions, dtype)]
             case Norm():
                 return [(op.weight, torch.float32), (op.bias, torch.float32)]
+            case Linear() if op.out in self.fp8.weights:
+                scale, values = self.fp8.weights[op.out], self.fp8.values
+                before, after = scale * values[op.x], 1 / values.get(op.out, 1)
+                factors = [(np.array(each, np.float32), torch.float32) for each in (before, after)]
+                return [(np.asarray(op.weight) / scale, FP8), (op.bias, dtype), *factors]
             case Linear() if self.is_tuned(op):
                 assert not isinstance(op.weight, Stored)
                 return [(op.weight, dtype), (op.bias, dtype)]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from crosslane.backends.cuda.item_buckets import LIVE, ItemBucket
-from crosslane.backends.cuda.kernels import matmul
+from crosslane.backends.cuda.kernels import fp8_linear, matmul
 from crosslane.backends.cuda.kernels.draw import draw
 from crosslane.backends.cuda.kernels.launch import Launch
 from crosslane.backends.cuda.kernels.matrix import Matrix
@@ -115,8 +115,9 @@ class Lowered:
         """A forward pass, from the batch that is staged in `source` to its result in `sink`."""
 
         def best(o: Tunable) -> Candidate:
-            """A user's kernel cannot read a Matrix."""
-            return choose(o) if isinstance(o, matmul.Operands) else self._contest.choose(choose, o)
+            """A user's kernel cannot read a Matrix, or fp8."""
+            is_coded = isinstance(o, matmul.Operands | fp8_linear.Operands)
+            return choose(o) if is_coded else self._contest.choose(choose, o)
 
         return self.built_in(span, bucket, source, sink, best, slicing)
 
@@ -142,8 +143,10 @@ class Lowered:
             live = None  # a step comes with zeros for its other rows
             if not paged:
                 rows, live = rows.view(-1, span.input.width), p.live(span.input)
-            forms = self._layout.forms(span.input)
-            launches += [transfer(self._buffers[form], rows, live) for form in forms]
+            for form in self._layout.forms(span.input):
+                launches.append(
+                    transfer(self._buffers[form], rows, live, self._layout.factor(form))
+                )
         in_slice = 0.0
         for value in span.values[span.input is not None :]:
             flops = self._flops[value] * max(bucket.rows(value), _RIDGE if paged else 0)

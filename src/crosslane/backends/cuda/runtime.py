@@ -21,6 +21,7 @@ class Card:
     memory_bytes: int
     pci_address: str
     problem: str | None = None
+    has_fp8: bool = False
 
 
 class Runtime(ABC):

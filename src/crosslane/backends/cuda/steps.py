@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from crosslane.backends.cuda.item_buckets import EVERY, LIVE, ItemBucket
-from crosslane.backends.cuda.kernels import conv, linear, matmul
+from crosslane.backends.cuda.kernels import conv, fp8_linear, linear, matmul
 from crosslane.backends.cuda.kernels.attention import attention
 from crosslane.backends.cuda.kernels.embed import embed
 from crosslane.backends.cuda.kernels.gather import gather
@@ -98,6 +98,7 @@ def step_of(
     op: Op, layout: Layout, weights: list[Tensor], matrices: list[Matrix], cache: Tensor | None
 ) -> Step:
     out, inputs = op.out, op.inputs
+    factor = layout.factor(layout.forms(out)[0])
     match op:
         case Input():
             return lambda _: []
@@ -115,12 +116,10 @@ def step_of(
 
             return pick_step
         case Norm():
-            affine, residual = (weights[0], weights[1], op.epsilon, op.centred), op.residual
+            how, residual = (weights[0], weights[1], op.epsilon, op.centred, factor), op.residual
             copy = out if len(layout.forms(out)) > 1 else None
             return lambda p: [
-                norm(
-                    p.view(out), p.optional(copy), p.best(inputs[0]), p.optional(residual), *affine
-                )
+                norm(p.view(out), p.optional(copy), p.best(inputs[0]), p.optional(residual), *how)
             ]
         case Linear():
             return _linear_step(op, layout, weights, matrices)
@@ -142,7 +141,7 @@ def step_of(
 
             def attention_step(p: Pass) -> list[Launch]:
                 tiles = p.fields.tiles, p.fields.counts, p.bucket.tile_rows
-                return [attention(p.view(out), p.view(inputs[0]), *heads, *tiles)]
+                return [attention(p.view(out), p.view(inputs[0]), *heads, *tiles, factor)]
 
             return attention_step
         case Pool():
@@ -157,10 +156,14 @@ def step_of(
 def _linear_step(op: Linear, layout: Layout, weights: list[Tensor], matrices: list[Matrix]) -> Step:
     out, x, activation, gate, residual = op.out, op.x, op.activation, op.gate, op.residual
     if layout.is_tuned(op):
-        rest = weights[0], weights[1], activation
+        weight, bias, *factors = weights
+        kind = fp8_linear.Operands if factors else linear.Operands
         return lambda p: p.tuned(
-            linear.Operands(p.view(out), p.view(x), *rest, p.optional(residual))
-        )
+            kind(
+                p.view(out), p.view(x), weight, bias, activation, p.optional(residual), False,
+                *factors,
+            )
+        )  # fmt: skip
 
     def step(p: Pass) -> list[Launch]:
         whole = matmul.Operands(

@@ -58,7 +58,8 @@ def is_right(launch: Launch, o: Tunable) -> bool:
     o.out.fill_(torch.nan)
     launch()
     got, want = o.sample()
-    close = (got - want).norm() <= TOLERANCE[getattr(o, "dtype", o.x.dtype)] * want.norm()
+    tolerance = getattr(o, "tolerance", None) or TOLERANCE[getattr(o, "dtype", o.x.dtype)]
+    close = (got - want).norm() <= tolerance * want.norm()
     return bool(close and o.out.sum(dtype=torch.float32).isfinite())
 
 

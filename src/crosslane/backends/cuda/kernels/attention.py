@@ -28,8 +28,9 @@ def attention(
     tiles: Tensor,
     counts: Tensor,
     tile_rows: int,
+    factor: float | None = None,
 ) -> Launch:
-    """`reach` is how far a query sees behind it, and ahead."""
+    """`reach` is how far a query sees behind it, and ahead. `factor` multiplies the result."""
     rows, width = out.shape
     head_width = width // heads
     grid = (heads, triton.cdiv(3 * rows, 2 * tile_rows))  # ragged ends add about half again
@@ -38,7 +39,7 @@ def attention(
     keys = 16 if reach[1] == 0 and qkv.element_size() == 4 else 32
     return bind(
         _attention, grid, out, qkv, distance_bias, tiles, counts, tiles.stride(0), bias_width,
-        scale, WIDTH=width, HEAD=head_width, BLOCK=triton.next_power_of_2(head_width),
+        scale, factor, WIDTH=width, HEAD=head_width, BLOCK=triton.next_power_of_2(head_width),
         KV_WIDTH=(qkv.shape[1] - width) // 2, BEHIND=reach[0], AHEAD=reach[1],
         QUERIES=tile_rows, KEYS=keys, num_warps=4, num_stages=3,
     )  # fmt: skip
@@ -46,7 +47,7 @@ def attention(
 
 @triton.jit
 def _attention(
-    out, qkv, distance_bias, tiles, counts, tiles_stride, bias_width, scale,
+    out, qkv, distance_bias, tiles, counts, tiles_stride, bias_width, scale, factor,
     WIDTH: tl.constexpr, HEAD: tl.constexpr, BLOCK: tl.constexpr,
     KV_WIDTH: tl.constexpr, BEHIND: tl.constexpr, AHEAD: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, EARLY: tl.constexpr,
@@ -90,5 +91,5 @@ def _attention(
             total = total * decay + tl.sum(weights, 1)
             mixed = tl.dot(weights.to(v.dtype), v, mixed * decay[:, None], input_precision="ieee")
             peak = new_peak
-        mixed *= (1 / total)[:, None]
+        mixed *= ((1 if factor is None else factor) / total)[:, None]
         tl.store(out + query * WIDTH + column, mixed, (query < end) & inside)

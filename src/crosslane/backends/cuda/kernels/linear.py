@@ -47,6 +47,9 @@ class Operands:
     activation: Activation
     residual: Tensor | None = None
     residual_first: bool = False  # it is added before the activation, as in a Conv
+    # For fp8_linear.py, one fp32 each: the factors of the sum, and of the activation's result.
+    before: Tensor | None = None
+    after: Tensor | None = None
 
     @property
     def is_plain(self) -> bool:
@@ -120,7 +123,8 @@ class Tiles:
 
     def _bind(self, o: Operands) -> Launch:
         (rows, depth), columns = o.x.shape, len(o.weight)
-        rest = o.bias, o.residual, rows, columns, depth
+        after = o.after if o.out.element_size() == 1 else None  # it is 1 otherwise
+        rest = o.bias, o.residual, o.before, after, rows, columns, depth
         grid = (triton.cdiv(columns, self.columns), triton.cdiv(rows, self.rows))
         options = {
             "ACTIVATION": o.activation.name,
@@ -190,7 +194,7 @@ def _of_cublas(o: Operands) -> list[Candidate]:
 
 @triton.jit
 def _plain(
-    out, x, weight, bias, residual, rows, columns, depth,
+    out, x, weight, bias, residual, before, after, rows, columns, depth,
     ACTIVATION: tl.constexpr, RESIDUAL_FIRST: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
@@ -207,13 +211,14 @@ def _plain(
             weight + column * depth + k[:, None], (column < columns) & (k[:, None] < depth), 0.0
         )
         total = tl.dot(a, b, total, input_precision="ieee")
-    y = activate(total + shift, ACTIVATION, out.dtype.element_ty == tl.float32)
+    exact: tl.constexpr = out.dtype.element_ty == tl.float32
+    y = _times(activate(_times(total, before) + shift, ACTIVATION, exact), after)
     _finish(out, residual, index, inside, y, RESIDUAL_FIRST)
 
 
 @triton.jit
 def _tma(
-    out, x, weight, bias, residual, rows, columns, depth,
+    out, x, weight, bias, residual, before, after, rows, columns, depth,
     ACTIVATION: tl.constexpr, RESIDUAL_FIRST: tl.constexpr, PERSISTENT: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
@@ -228,11 +233,19 @@ def _tma(
         total = start_from(residual, index, inside, RESIDUAL_FIRST)
         for k in range(tl.cdiv(depth, DEPTH)):
             total = tl.dot(x.load([row, k * DEPTH]), weight.load([first, k * DEPTH]).T, total)
-        y = activate(total + tl.load(bias + column, column < columns), ACTIVATION, False)
+        y = _times(total, before) + tl.load(bias + column, column < columns)
+        y = _times(activate(y, ACTIVATION, False), after)
         if residual is None:
             out.store([row, first], y.to(out.dtype))
         else:
             _finish(out, residual, index, inside, y, RESIDUAL_FIRST)
+
+
+@triton.jit
+def _times(y, factor):
+    if factor is not None:
+        y *= tl.load(factor)
+    return y
 
 
 @triton.jit

@@ -18,18 +18,20 @@ _WIDEST_IN_WARP = 4096
 
 def norm(
     out: Tensor,
-    fp32_copy: Tensor | None,
+    precise_copy: Tensor | None,
     x: Tensor,
     residual: Tensor | None,
     weight: Tensor | None,
     bias: Tensor | None,
     epsilon: float,
     centred: bool,
+    factor: float | None = None,
 ) -> Launch:
+    """`factor` is for `out` alone."""
     rows, width = out.shape
     together = math.gcd(rows, _ROWS) if centred and width <= _WIDEST_IN_WARP else 1
     return bind(
-        _norm, (rows // together,), out, fp32_copy, x, residual, weight, bias, epsilon,
+        _norm, (rows // together,), out, precise_copy, x, residual, weight, bias, epsilon, factor,
         CENTRED=centred, WIDTH=width, ROWS=together, BLOCK=triton.next_power_of_2(width),
         WIDE=is_wide(out), num_warps=4 if width <= 4 * _WIDEST_IN_WARP else 16,
     )  # fmt: skip
@@ -37,7 +39,8 @@ def norm(
 
 @triton.jit
 def _norm(
-    out, fp32_copy, x, residual, weight, bias, epsilon, CENTRED: tl.constexpr, WIDE: tl.constexpr,
+    out, precise_copy, x, residual, weight, bias, epsilon, factor,
+    CENTRED: tl.constexpr, WIDE: tl.constexpr,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     column = tl.arange(0, BLOCK)[None, :]
@@ -52,6 +55,6 @@ def _norm(
     if CENTRED:
         y = tl.where(inside, y - tl.sum(y, 1, keep_dims=True) / WIDTH, 0.0)
     y = y * tl.rsqrt(tl.sum(y * y, 1, keep_dims=True) / WIDTH + epsilon) * gain + shift
-    tl.store(out + index, y, inside)
-    if fp32_copy is not None:
-        tl.store(fp32_copy + index, y, inside)
+    tl.store(out + index, y if factor is None else y * factor, inside)
+    if precise_copy is not None:
+        tl.store(precise_copy + index, y, inside)

@@ -22,6 +22,7 @@ class Tunable(Protocol):
     """An op's tensors and settings. The last dimension of `out` is its columns.
 
     If its weights would not be in L2, `cold()` gives operands with copies of them, to time in turn.
+    It may have a `tolerance`, in place of its type's.
     """
 
     @property
