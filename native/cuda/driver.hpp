@@ -88,6 +88,7 @@ struct Driver {
   Function<Handle> has_happened{library, "cuEventQuery", "hipEventQuery"};
   Function<Handle> await_event{library, "cuEventSynchronize", "hipEventSynchronize"};
   Function<Handle> await_stream{library, "cuStreamSynchronize", "hipStreamSynchronize"};
+  Function<Handle> is_idle{library, "cuStreamQuery", nullptr};
   Function<float*, Handle, Handle> milliseconds{library, "cuEventElapsedTime",
                                                 "hipEventElapsedTime"};
   Function<Handle, Handle, unsigned> follow{library, "cuStreamWaitEvent", "hipStreamWaitEvent"};

@@ -1,12 +1,14 @@
 // Sends a batch through a GPU and waits for it, in one call that does not hold the GIL.
 // backends/cuda/link.py is the one caller, and draws what happens.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 
 #include "../unlocked.hpp"
 #include "port.hpp"
+#include "residence.hpp"
 #include "staging.hpp"
 
 namespace nb = nanobind;
@@ -33,6 +35,14 @@ NB_MODULE(_link, m) {
   nb::class_<Port>(m, "Port")
       .def(nb::init<std::shared_ptr<Stream>, Handle, Handle, Handle, Handle, Handle>())
       .def("run", &Port::run, nb::call_guard<Unlocked>());
+  nb::class_<Residence>(m, "Residence")
+      .def(nb::init<std::shared_ptr<Stream>, Handle, double, double>())
+      .def("run", &Residence::run, nb::call_guard<Unlocked>())
+      .def("__enter__", &Residence::evict, nb::call_guard<Unlocked>())
+      .def("__exit__", [](Residence& residence, nb::args) { residence.admit(); })
+      .def_prop_ro("launches", &Residence::launches)
+      .def_prop_ro("orders", &Residence::orders)
+      .def_prop_ro("is_occupied", &Residence::is_occupied);
 }
 
 }  // namespace crosslane

@@ -31,6 +31,7 @@ def open_backends(
     threads: int | None = None,
     gpu_memory: int | None = None,
     reserve: float | None = None,
+    resident: bool = False,
 ) -> list[Backend]:
     """Open `auto`, a name, or names with commas between. The CPU, if it is there, comes last.
 
@@ -55,7 +56,8 @@ def open_backends(
         named = {found.name: found for found in map(_find, names)}
         chosen = sorted(named.values(), key=lambda found: found.name == "cpu")
     others = [found for found in chosen if found.name != "cpu"]
-    backends = [_open(one, one.choose_precision(precision), gpu_memory, reserve) for one in others]
+    settings = gpu_memory, reserve, resident
+    backends = [_open(one, one.choose_precision(precision), *settings) for one in others]
     if len(others) < len(chosen):
         from crosslane.backends.cpu.backend import CpuBackend
 
@@ -116,7 +118,7 @@ def _find(name: object) -> Device:
     return gpu
 
 
-def _open(device: Device, precision: str, gpu_memory: int | None, reserve: float | None) -> Backend:
+def _open(device: Device, precision: str, gpu_memory: int | None, reserve: float | None, resident: bool) -> Backend:
     if device is reference.DEVICE:
         return reference.ReferenceBackend(precision)
     if device.name.startswith("sycl"):
@@ -125,4 +127,4 @@ def _open(device: Device, precision: str, gpu_memory: int | None, reserve: float
         return SyclBackend(device, precision, gpu_memory)
     from crosslane.backends.cuda.backend import CudaBackend  # imports PyTorch
 
-    return CudaBackend(device, precision, gpu_memory, reserve)
+    return CudaBackend(device, precision, gpu_memory, reserve, resident)

@@ -35,6 +35,7 @@ _QUANTIZED = {"q8_0": Format.Q8_0, "q4_0": Format.Q4_0}
 
 _gpu_memory: int | None = None
 _reserve: float | None = None
+_resident = False
 
 
 def configure(
@@ -42,6 +43,7 @@ def configure(
     gpu_memory: int | str | EllipsisType | None = ...,
     offline_floor: float | EllipsisType = ...,
     reserve: float | EllipsisType | None = ...,
+    resident: bool | EllipsisType = ...,
 ) -> None:
     """Change the settings that all of this process's models share. The others stay as they are.
 
@@ -54,16 +56,23 @@ def configure(
 
     `reserve` is a share of each GPU, from 0.01 to 0.5, that the offline work of models loaded from
     now on leaves free. That work is then never suspended. With None it has the whole GPU, and is.
+
+    `resident` lets an encoder that is loaded from now on keep a kernel running on the reserved
+    share while short queries come, so that they launch nothing. It needs `reserve`.
     """
-    global _gpu_memory, _reserve
-    memory, share = _gpu_memory, _reserve
+    global _gpu_memory, _reserve, _resident
+    memory, share, resides = _gpu_memory, _reserve, _resident
     if gpu_memory is not ...:
         memory = None if gpu_memory is None else arguments.byte_count("gpu_memory", gpu_memory)
     if reserve is not ...:
         share = None if reserve is None else arguments.fraction("reserve", reserve, 0.01, 0.5)
+    if resident is not ...:
+        resides = arguments.flag("resident", resident)
+    if resides and share is None:
+        raise InputError("resident mode runs on reserved SMs; set reserve too, such as to 0.1")
     if offline_floor is not ...:
         set_floor(arguments.fraction("offline_floor", offline_floor, 0.01, 1))
-    _gpu_memory, _reserve = memory, share
+    _gpu_memory, _reserve, _resident = memory, share, resides
 
 
 def load(
@@ -163,7 +172,7 @@ class Devices:
         self._may_skip = device == "auto"
         if gpu_layers is not None and isinstance(device, str) and not self._may_skip:
             device += ",cpu"  # for the other layers
-        self._backends = open_backends(device, precision, threads, _gpu_memory, _reserve)
+        self._backends = open_backends(device, precision, threads, _gpu_memory, _reserve, _resident)
         self._asked = device, precision
 
     def take(

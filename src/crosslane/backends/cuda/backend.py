@@ -27,6 +27,7 @@ from crosslane.backends.cuda.link import PORTS, Port
 from crosslane.backends.cuda.lowering import Lowered, Span, flops_per_row
 from crosslane.backends.cuda.memory import Block, budget_of
 from crosslane.backends.cuda.paging import StepBucket
+from crosslane.backends.cuda.persistent.kernel import Persistent
 from crosslane.backends.cuda.staging import MAX_SEQUENCES, Bucket, bucket_size
 from crosslane.backends.cuda.streams import Place, setup_stream
 from crosslane.backends.cuda.suspension import suspension_of
@@ -45,15 +46,22 @@ class CudaBackend(Backend):
     ports = PORTS
 
     def __init__(
-        self, gpu: Device, precision: str, memory: int | None = None, reserve: float | None = None
+        self,
+        gpu: Device,
+        precision: str,
+        memory: int | None = None,
+        reserve: float | None = None,
+        resident: bool = False,
     ) -> None:
         """`memory` is the budget, in bytes, of all the models on this GPU.
 
-        With `reserve`, offline lanes keep off that share of the SMs, and are never suspended.
+        With `reserve`, offline lanes keep off that share of the SMs, and are never suspended. With
+        `resident` as well, a model's persistent kernel may stay on them.
         """
         self.device, self.precision = gpu.name, precision
         self.station = gpu.name
-        self.hardware = setting(gpu.model)
+        self.hardware = setting(gpu.model) + f" resident on {reserve}" * resident
+        self._resident = resident
         self.cpus = topology.cpus_near(gpu.numa_nodes)
         self._device, self._memory, self._reserve = torch.device(gpu.name), memory, reserve
 
@@ -71,9 +79,7 @@ class CudaBackend(Backend):
             tokens, layout, block = self._fit(
                 program, _most_tokens(program, max_tokens), offline=False
             )
-            stream, turns = suspension_of(self._device).online_stream()
-            place = Place(self._device, urgent=True)
-            core = Core(Lowered(program, layout, block), stream, turns, place)
+            core = self._online_core(program, layout, block)
             kind = CudaLane if program.form is None else ItemLane
             return kind(program, tokens, core, block, owns_stream=True)
 
@@ -82,9 +88,7 @@ class CudaBackend(Backend):
         with self._loading():
             layout, port = self._paged_layout(program, tokens, pages)
             block = budget_of(self._device, self._memory).block(layout.total_bytes + port)
-            lowered = Lowered(program, layout, block)
-            stream, turns = suspension_of(self._device).online_stream()
-            core = Core(lowered, stream, turns, Place(self._device, urgent=True))
+            core = self._online_core(program, layout, block)
             return PagedLane(program, tokens, core, block, owns_stream=True, pages=pages)
 
     def page_bytes(self, program: Program) -> int:
@@ -132,6 +136,17 @@ class CudaBackend(Backend):
         with self._loading():
             block = budget_of(self._device, self._memory).block(size)
             return CudaLane(part, tokens, whole.core, block, owns_stream=False)
+
+    def _online_core(self, program: Program, layout: Layout, block: Block) -> Core:
+        """A persistent kernel needs its SMs all at once, so with `reserve` it keeps to those."""
+        lowered, suspension = Lowered(program, layout, block), suspension_of(self._device)
+        persistent, home = Persistent.of(program, layout, lowered.weights, self._device), None
+        if self._reserve and persistent:
+            may_reside = self._resident and not program.paged
+            home = suspension.home(self._reserve) if may_reside else None
+            persistent = home and persistent
+        place = Place(self._device, urgent=True)
+        return Core(lowered, *suspension.online_stream(), place, None, persistent, home)
 
     def _paged_layout(self, program: Program, tokens: int, pages: int) -> tuple[Layout, int]:
         """With the bytes of a port."""

@@ -10,6 +10,7 @@ import torch
 _SM_FLOPS = {(8, 0): 2.2e12, (9, 0): 4.2e12, (10, 0): 8e12}
 _CU_FLOPS = {"gfx942": 1.8e12, "gfx950": 4e12}  # not measured: 40% of the published peak
 _OTHER_FLOPS = 1e12
+_SHARED_BYTES = {9: 227 * 1024, 10: 227 * 1024}
 
 
 @dataclass(frozen=True)
@@ -18,12 +19,14 @@ class Capabilities:
     bulk_copies: bool = False  # TMA
     cudnn: bool = True  # PyTorch's ROCm build says that it is available, and means MIOpen
     small_shared_memory: bool = False  # a program has 64 KiB, and not 99 or more
+    persistent_shared_bytes: int = 0  # of a block of the persistent kernel, if that can run
     flops: float = _OTHER_FLOPS  # that one multiprocessor sustains in 16 bits
 
 
 def of_nvidia(version: tuple[int, int]) -> Capabilities:
     hopper, flops = version >= (9, 0), _SM_FLOPS.get(version, _OTHER_FLOPS)
-    return Capabilities(early_launch=hopper, bulk_copies=hopper, flops=flops)
+    shared = _SHARED_BYTES.get(version[0], 0)
+    return Capabilities(hopper, hopper, persistent_shared_bytes=shared, flops=flops)
 
 
 def of_amd(architecture: str) -> Capabilities:

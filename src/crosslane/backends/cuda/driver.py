@@ -16,6 +16,7 @@ _OLDEST_WITH_FP8 = (8, 9)
 _PORTABLE_AND_MAPPED = 3
 _SM_RESOURCE, _GREEN_DEFAULT_STREAM = 1, 1
 _WAIT_32, _WRITE_32, _EQUAL = 1, 2, 1
+_MOST_SHARED = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 
 # A CUdevResource, and where it counts its SMs.
 _Resource, _SM_COUNT = ctypes.c_uint32 * 36, 24
@@ -67,8 +68,8 @@ class Driver(Runtime):
                 return self._handle("cuStreamCreateWithPriority", *flags)
             return self._handle("cuGreenCtxStreamCreate", ctypes.c_void_p(partition), *flags)
 
-    def partition(self, index: int, reserve: float) -> tuple[int, int]:
-        """It is a green context."""
+    def partition(self, index: int, reserve: float, reserved: bool = False) -> tuple[int, int]:
+        """It is a green context. If `reserved`, it has the SMs that the usual one leaves."""
         device = self._integer("cuDeviceGet", index)
         whole, spared, rest, groups = _Resource(), _Resource(), _Resource(), ctypes.c_uint(1)
         with self._current(index):
@@ -76,9 +77,10 @@ class Driver(Runtime):
             count = math.ceil(reserve * whole[_SM_COUNT])
             split = spared, ctypes.byref(groups), whole, rest, 0, count
             self._call("cuDevSmResourceSplitByCount", *split)
-            described = ctypes.c_void_p(self._handle("cuDevResourceGenerateDesc", rest, 1))
+            own = spared if reserved else rest
+            described = ctypes.c_void_p(self._handle("cuDevResourceGenerateDesc", own, 1))
             green = self._handle("cuGreenCtxCreate", described, device, _GREEN_DEFAULT_STREAM)
-        return green, rest[_SM_COUNT]
+        return green, own[_SM_COUNT]
 
     def share(self, index: int, address: int, size: int) -> int:
         """Let the GPU use some of the host's memory, for good. Returns its address there."""
@@ -90,6 +92,30 @@ class Driver(Runtime):
     def enqueue(self, stream: int, *ops: MemoryOp) -> None:
         packed = (_MemoryOp * len(ops))(*(_MemoryOp(*op) for op in ops))
         self._call("cuStreamBatchMemOp_v2", ctypes.c_void_p(stream), len(ops), packed, 0)
+
+    def load_kernel(self, index: int, image: bytes, name: str, shared_bytes: int) -> int:
+        """For good."""
+        with self._current(index):
+            module = ctypes.c_void_p(self._handle("cuModuleLoadData", image))
+            kernel = self._handle("cuModuleGetFunction", module, name.encode())
+            self._call("cuFuncSetAttribute", ctypes.c_void_p(kernel), _MOST_SHARED, shared_bytes)
+        return kernel
+
+    def launch_cooperatively(
+        self,
+        stream: int,
+        kernel: int,
+        blocks: int,
+        threads: int,
+        shared_bytes: int,
+        argument: ctypes.Structure,
+    ) -> None:
+        """All its blocks run at once, or the driver refuses it."""
+        arguments = (ctypes.c_void_p * 1)(ctypes.addressof(argument))
+        self._call(
+            "cuLaunchCooperativeKernel", ctypes.c_void_p(kernel), blocks, 1, 1, threads, 1, 1,
+            shared_bytes, ctypes.c_void_p(stream), arguments,
+        )  # fmt: skip
 
     @contextmanager
     def _current(self, index: int) -> Iterator[None]:

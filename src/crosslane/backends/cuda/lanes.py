@@ -1,27 +1,31 @@
 """A lane on a GPU: a forward pass is one launch of the graph for its bucket."""
 
 import gc
-import time
-from collections.abc import Iterator
+import logging
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from statistics import median
 from subprocess import CalledProcessError
 
 import numpy as np
 import torch
+from torch import Tensor
 from triton.errors import TritonError
 
 from crosslane.backends.base import Lane, Worked
 from crosslane.backends.cuda import _link
 from crosslane.backends.cuda.graphs import capture
 from crosslane.backends.cuda.item_buckets import item_count, item_counts
-from crosslane.backends.cuda.kernels.launch import compile_ahead
+from crosslane.backends.cuda.kernels.launch import Launch, compile_ahead
 from crosslane.backends.cuda.link import PORTS, Port, Runner
 from crosslane.backends.cuda.lowering import Lowered, Slicing, Span
 from crosslane.backends.cuda.memory import Block
 from crosslane.backends.cuda.paging import MAX_PICKS, step_size, step_sizes
+from crosslane.backends.cuda.persistent.kernel import Persistent
+from crosslane.backends.cuda.persistent.phases import UnsuitedError
+from crosslane.backends.cuda.persistent.resident import Home, order, unless_declined
+from crosslane.backends.cuda.racing import agree, restoring, sample, soonest
 from crosslane.backends.cuda.staging import MAX_SEQUENCES, Bucket, bucket_size, bucket_sizes
 from crosslane.backends.cuda.streams import Place, give_back, take_stream
 from crosslane.backends.cuda.suspension import suspension_of
@@ -33,6 +37,10 @@ MAX_MAPPED = 1024  # tokens. Past that, a transfer takes long enough to be worth
 # From PyTorch and the driver, and from Triton's compiler, its C build and its cache.
 FAILURES = (RuntimeError, TritonError, CalledProcessError, OSError)
 
+How = Callable[[Bucket, Tensor, Tensor], list[Launch]]  # a pass, from a source to a sink
+
+log = logging.getLogger("crosslane")
+
 
 @dataclass(frozen=True)
 class Core:
@@ -43,6 +51,8 @@ class Core:
     turns: _link.Stream
     place: Place
     slicing: Slicing | None = None
+    persistent: Persistent | None = None  # of the whole Program
+    home: Home | None = None  # with one, that runs only as a resident
 
 
 class CudaLane(Lane):
@@ -75,6 +85,7 @@ class CudaLane(Lane):
             for port, copies in zip(self._ports, self._copying, strict=True)
         ]
         self._runners: dict[tuple[int, int], Runner] = {}
+        self._tenant: int | None = None  # the graph that launches its resident kernel
         # Even an unfinished or a beaten one is kept: streams.py says what freeing it would do.
         self._graphs: list[torch.cuda.CUDAGraph] = []
 
@@ -114,7 +125,14 @@ class CudaLane(Lane):
 
     def _runner(self, size: int, port: int) -> Runner:
         if (size, port) not in self._runners:
-            self._runners[size, port] = self._fastest(self._bucket(size), port)
+            bucket, persistent = self._bucket(size), self.core.persistent
+            runner = self._fastest(bucket, port)
+            if persistent and self._owns_stream and size <= persistent.source.most_tokens:
+                try:
+                    runner = self._race(runner, persistent, bucket, port)
+                except (UnsuitedError, DeviceError) as cause:
+                    log.info("the persistent kernel is left out: %s", cause)
+            self._runners[size, port] = runner
         return self._runners[size, port]
 
     def _fastest(self, bucket: Bucket, port: int) -> Runner:
@@ -132,27 +150,69 @@ class CudaLane(Lane):
         if (value := self._span.input) is not None:
             count = batch.token_count if value.rows is Rows.TOKENS else batch.sequence_count
             rows = np.zeros((count, value.width), np.float32)
-        times: dict[str, list[float]] = {way: [] for way in runners}
-        for way in [*runners] * 15:
-            start = time.perf_counter()
-            runners[way](batch, rows)
-            times[way].append(time.perf_counter() - start)
-        winner = min(times, key=lambda way: median(times[way]))
-        choices(self._device).set(shape, winner)
+        choices(self._device).set(shape, winner := soonest(runners, batch, rows))
         return runners[winner]
 
-    def _capture(self, bucket: Bucket, port: int, mapped: bool) -> Runner:
+    def _race(self, graph: Runner, kernel: Persistent, bucket: Bucket, port: int) -> Runner:
+        """The graph of one kernel for each op, or the persistent kernel if that is sooner."""
+        ways: dict[str, Callable[[], Runner]] = {}
+        if home := self.core.home:
+            ways[f"resident on {home.blocks}"] = partial(self._resident, kernel, home, bucket, port)
+        else:
+            mapped = not self.paged
+            for blocks in kernel.grids(bucket):
+                launches = partial(kernel.launches, blocks=blocks)
+                ways[f"persistent on {blocks}"] = partial(self._capture, bucket, port, mapped, launches)
+        shape = f"pass {kernel.source.digest} {bucket.tokens}: {', '.join(ways)}"
+        if (known := choices(self._device).get(shape)) == "graph":
+            return graph
+        if known in ways:
+            winner = ways[str(known)]()
+        else:
+            runners = {way: make() for way, make in ways.items()}
+            batch = sample(bucket, self.max_length, self.table_sizes[0] if self.table_sizes else 1)
+            with self._on_borrowed_page():
+                if not all(agree(runner, graph, batch) for runner in runners.values()):
+                    raise UnsuitedError(f"it disagrees with the graph at {bucket.tokens} tokens")
+                runners["graph"] = graph
+                choices(self._device).set(shape, known := soonest(runners, batch))
+            winner = runners[known]
+        return partial(unless_declined, winner, graph) if home else winner
+
+    @contextmanager
+    def _on_borrowed_page(self) -> Iterator[None]:
+        if not self.paged:
+            yield
+            return
+        caches = self.core.lowered.weights.caches.values()
+        with setting_up(self._capturing), restoring([c.view(self.pages, -1)[0] for c in caches]):
+            yield
+
+    def _resident(self, kernel: Persistent, home: Home, bucket: Bucket, port: int) -> Runner:
+        staged = Bucket(min(kernel.source.most_tokens, self.padded(self.max_tokens)))
+        if self._tenant is None:
+            with setting_up(home.stream):
+                launch = kernel.resident(staged, [each.pinned for each in self._ports], home)
+                self._tenant = self._graph_of([launch])
+        execute = partial(order, home.residence, self._tenant, port, bucket.tokens)
+        return self._ports[port].runner(staged, True, execute)
+
+    def _capture(self, bucket: Bucket, port: int, mapped: bool, how: How | None = None) -> Runner:
         # Tuning and trying the launches write to the arena, so no batch may be in it.
         with setting_up(self._capturing), self.core.turns:
             self.core.stream.synchronize()
             ends = self._ports[port].ends(bucket, mapped)
-            launches = self.core.lowered.launches(
-                self._span, bucket, *ends, choose, self.core.slicing
-            )
-            self._graphs.append(graph := torch.cuda.CUDAGraph())
-            capture(launches, graph, self._pool)
-        execute = partial(self._senders[port].run, graph.raw_cuda_graph_exec())
-        return self._ports[port].runner(bucket, mapped, execute)
+            graph = self._graph_of((how or self._op_by_op)(bucket, *ends))
+        return self._ports[port].runner(bucket, mapped, partial(self._senders[port].run, graph))
+
+    def _op_by_op(self, bucket: Bucket, source: Tensor, sink: Tensor) -> list[Launch]:
+        core = self.core
+        return core.lowered.launches(self._span, bucket, source, sink, choose, core.slicing)
+
+    def _graph_of(self, launches: list[Launch]) -> int:
+        self._graphs.append(graph := torch.cuda.CUDAGraph())
+        capture(launches, graph, self._pool)
+        return graph.raw_cuda_graph_exec()
 
     def _release(self) -> None:
         streams = [self._capturing, *self._copying, *[self.core.stream] * self._owns_stream]

@@ -50,6 +50,11 @@ class Port:
             t.data_ptr() for pair in zip(self._pinned, self._mirrors, strict=True) for t in pair
         ]
 
+    @property
+    def pinned(self) -> tuple[Tensor, Tensor]:
+        source, sink = self._pinned
+        return source, sink
+
     def ends(self, bucket: Bucket, mapped: bool) -> tuple[Tensor, Tensor]:
         """What a graph reads and writes. The first holds an empty batch, to try launches on."""
         source, sink = self._pinned if mapped else self._mirrors

@@ -17,6 +17,7 @@ from crosslane.backends.cuda.layout import Layout
 from crosslane.backends.cuda.memory import Block
 from crosslane.backends.cuda.own.contest import Contest
 from crosslane.backends.cuda.paging import StepFields
+from crosslane.backends.cuda.persistent.phases import Weights
 from crosslane.backends.cuda.staging import Bucket
 from crosslane.backends.cuda.steps import Choose, Pass, step_of
 from crosslane.program import PAGE_TOKENS, Attention, Conv, Linear, Op, Program, Rows, Value
@@ -102,6 +103,11 @@ class Lowered:
             for op, weights in zip(program.ops, self._weights, strict=True)
         }
         self._flops = {op.out: flops_per_row(op) for op in program.ops}
+
+    @property
+    def weights(self) -> Weights:
+        dense = dict(zip(self._steps, self._weights, strict=True))
+        return Weights(dense, self._matrices, self._caches)
 
     def launches(
         self,

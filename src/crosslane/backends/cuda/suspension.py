@@ -27,10 +27,12 @@ from crosslane.backends.cuda.discovery import open_runtime
 from crosslane.backends.cuda.driver import Driver, MemoryOp, wait_for, write
 from crosslane.backends.cuda.graphs import setup_lock
 from crosslane.backends.cuda.lowering import Slicing
+from crosslane.backends.cuda.persistent.resident import IDLE_SECONDS, STAY_SECONDS, Home
 from crosslane.backends.cuda.streams import Place, take_stream
 from crosslane.errors import DeviceError
 from crosslane.preemption._gate import PAGE_BYTES
 from crosslane.preemption.gates import gate_of
+from crosslane.preemption.guest import exempt
 
 _SLICE_SECONDS = 0.00015
 _BATCH_SECONDS = 0.002  # where the host waits
@@ -47,6 +49,7 @@ class Suspension:
         self.marker = np.frombuffer(mmap.mmap(-1, PAGE_BYTES), np.uint32, 1)
         self.marker[0] = 1
         self._offline: dict[float | None, tuple[torch.cuda.Stream, _link.Stream]] = {}
+        self._homes: dict[float, tuple[Home, mmap.mmap]] = {}
         self._addresses: tuple[int, int] | None = None  # of the word and the marker, on the GPU
         self._role = _link.Role.PACED  # of an offline stream that has every SM
         if not isinstance(self._runtime, Driver):
@@ -76,6 +79,23 @@ class Suspension:
             self._offline[reserve] = stream, self._turns(stream, role)
         return self._offline[reserve]
 
+    def home(self, reserve: float) -> Home | None:
+        """For resident kernels, if they could see a guest come. Hold `setup_lock`."""
+        if self._addresses is None:
+            return None
+        if reserve not in self._homes:
+            index, page = self._device.index, mmap.mmap(-1, PAGE_BYTES)
+            partition, blocks = self._driver.partition(index, reserve, reserved=True)
+            handle = self._driver.create_stream(index, True, partition)
+            exempt(handle)
+            stream, ring = torch.cuda.ExternalStream(handle, self._device), _address(page)
+            turns = self._turns(stream, _link.Role.ONLINE)
+            residence = _link.Residence(turns, ring, IDLE_SECONDS, STAY_SECONDS)
+            shared = self._driver.share(index, ring, PAGE_BYTES)
+            wanted_until = self._addresses[0] + self.gate.page.wanted_until_offset
+            self._homes[reserve] = Home(residence, stream, blocks, shared, wanted_until), page
+        return self._homes[reserve][0]
+
     def slicing(self, precision: str) -> Slicing | None:
         if self._addresses is None:
             return None
@@ -93,13 +113,14 @@ class Suspension:
 
     @contextmanager
     def drained(self) -> Iterator[None]:
-        """No offline batch is on the GPU, or starts, inside the block.
+        """No offline batch or resident kernel is on the GPU, or starts, inside the block.
 
         Freeing, loading a kernel and capturing can wait for every stream, with a lock that a launch
         needs. Behind a suspended stream, they would stall the query that has suspended it.
         """
         with setup_lock:
-            yield from _drain(list(self._offline.values()))
+            homes = ((home.stream, home.residence) for home, _ in self._homes.values())
+            yield from _drain([*self._offline.values(), *homes])
 
     def _flops_in(self, seconds: float, precision: str) -> float:
         count: int = torch.cuda.get_device_properties(self._device).multi_processor_count
@@ -116,7 +137,13 @@ class Suspension:
             self._driver.enqueue(torch.cuda.current_stream().cuda_stream, *ops)
 
 
-def _drain(streams: list[tuple[torch.cuda.Stream, _link.Stream]]) -> Iterator[None]:
+def _address(page: mmap.mmap) -> int:
+    return np.frombuffer(page, np.uint8).ctypes.data
+
+
+def _drain(
+    streams: list[tuple[torch.cuda.Stream, _link.Stream | _link.Residence]],
+) -> Iterator[None]:
     """Not an ExitStack, which Ctrl-C can stop between taking a turn and noting it."""
     if not streams:
         yield

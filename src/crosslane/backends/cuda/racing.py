@@ -1,0 +1,51 @@
+"""Choosing among whole ways to run a bucket, by the time from the host and back."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from statistics import median
+
+import numpy as np
+from torch import Tensor
+
+from crosslane.backends.cuda.link import Runner
+from crosslane.backends.cuda.paging import StepBucket
+from crosslane.backends.cuda.staging import Bucket
+from crosslane.program import Batch, Floats, Step, Stretch
+
+_ROUNDS = 15
+_MOST_APART = 0.05  # two 16-bit passes of a deep model, against the norm of the result
+
+
+def soonest(runners: Mapping[str, Runner], batch: Batch, rows: Floats | None = None) -> str:
+    times: dict[str, list[float]] = {way: [] for way in runners}
+    for way in [*runners] * _ROUNDS:
+        start = time.perf_counter()
+        runners[way](batch, rows)
+        times[way].append(time.perf_counter() - start)
+    return min(times, key=lambda way: median(times[way]))
+
+
+def agree(rival: Runner, trusted: Runner, batch: Batch) -> bool:
+    """The rival goes first, so that it cannot pass on what the other left in the port."""
+    got, want = rival(batch, None)[0], trusted(batch, None)[0]
+    return bool(np.linalg.norm(got - want) <= _MOST_APART * np.linalg.norm(want))
+
+
+def sample(bucket: Bucket, max_length: int, vocabulary: int) -> Batch:
+    """Distinct tokens that fill the bucket. A step's go to the start of page 0."""
+    ids = np.random.default_rng(bucket.tokens).integers(vocabulary, size=bucket.tokens).tolist()
+    if isinstance(bucket, StepBucket):
+        return Step.through([Stretch(ids[:max_length], 0, [0], 1)])
+    length = min(32, max_length)
+    return Batch.of([ids[start : start + length] for start in range(0, len(ids), length)])
+
+
+@contextmanager
+def restoring(tensors: Sequence[Tensor]) -> Iterator[None]:
+    saved = [tensor.cpu() for tensor in tensors]
+    try:
+        yield
+    finally:
+        for tensor, copy in zip(tensors, saved, strict=True):
+            tensor.copy_(copy)
