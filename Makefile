@@ -20,7 +20,8 @@ lint: .venv/installed-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/clang-format --dry-run --Werror $(filter %.cpp %.hpp,$(SOURCES))
+	$(BIN)/clang-format --dry-run --Werror $(filter %.cpp %.hpp,$(SOURCES)) \
+	    $(shell find src tests -name '*.cuh')
 
 bench: .venv/installed-bench
 	$(BIN)/python -m benchmarks

@@ -92,6 +92,8 @@ ORT_FP32 = Contestant("onnxruntime", "cpu", "fp32")
 ORT_INT8 = Contestant("onnxruntime", "cpu", "int8")
 AMX_PEERS = (Contestant("openvino", "cpu", "bf16"), Contestant("pytorch", "cpu", "bf16"), ORT_FP32)
 OURS_GPU = Contestant("crosslane", "cuda", "fp16")
+OURS_GRAPH = Contestant("crosslane-graph", "cuda", "fp16")
+OURS_RESIDENT = Contestant("crosslane-resident", "cuda", "fp16")
 OURS_FP8 = Contestant("crosslane", "cuda", "fp8")
 OURS_SYCL = Contestant("crosslane", "sycl", "fp32")
 COMPILED = Contestant("torch.compile", "cuda", "fp16")
@@ -139,8 +141,11 @@ def events(suite: str, model: str, amx: bool) -> Iterator[Event]:
             ours = Key(suite, model, OURS_GPU.name)
             target = Target(ours, Rule.CEILING, 0.4e-3 if small else 0.75e-3)
             yield Event(suite, model, workloads.queries, (OURS_GPU, SBERT_GPU), (target,))
-            goals = [(OURS_GPU, 1.5, (COMPILED,))]
+            goals = [(ours, 1.5, (COMPILED,)) for ours in (OURS_GPU, OURS_GRAPH, OURS_RESIDENT)]
             yield _speedups("gpu-query, from ids", model, workloads.queries_as_ids, goals)
+            if amx and small:
+                goals = [(OURS_INT8, 1.0, (OURS_GRAPH,))]
+                yield _speedups("gpu-query, beside AMX", model, workloads.queries, goals)
         case "gpu-bulk":
             equal, mixed = (
                 Key(f"gpu-bulk, {lengths} lengths", model, OURS_GPU.name)

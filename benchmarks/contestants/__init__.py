@@ -13,6 +13,8 @@ Call = Callable[[], Any]  # returns the vectors, as an array or a tensor
 
 _CLASSES = {
     "crosslane": ("ours", "Crosslane"),
+    "crosslane-graph": ("ours", "OpByOp"),
+    "crosslane-resident": ("ours", "Resident"),
     "onnxruntime": ("onnx_runtime", "OnnxRuntime"),
     "openvino": ("open_vino", "OpenVino"),
     "pytorch": ("pytorch", "Eager"),
@@ -52,7 +54,7 @@ class Contestant:
 
     @property
     def compiles_on_first_use(self) -> bool:
-        return self.device != "cpu" and self.engine in ("crosslane", "torch.compile")
+        return self.device != "cpu" and self.engine.startswith(("crosslane", "torch.compile"))
 
     def load(self, checkpoint: Checkpoint) -> Engine:
         module, name = _CLASSES[self.engine]

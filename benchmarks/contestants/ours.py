@@ -1,4 +1,6 @@
-"""crosslane, as a user gets it: with no setting chosen for it."""
+"""crosslane, as a user gets it, and with each other way of running a GPU query."""
+
+from unittest.mock import patch
 
 import crosslane
 from benchmarks.contestants import Call, Setting
@@ -6,6 +8,8 @@ from benchmarks.models import Checkpoint
 from benchmarks.workloads import Kind
 from crosslane.engine.calls import run_batch
 from crosslane.program import Batch, _rows
+
+RESIDENT_SHARE = 0.35  # 48 of an H100's SMs
 
 
 class Crosslane:
@@ -28,3 +32,17 @@ class Crosslane:
             return vectors
 
         return call
+
+
+class OpByOp(Crosslane):
+    """With no persistent kernel, as on a GPU before Hopper."""
+
+    def __init__(self, checkpoint: Checkpoint, device: str, precision: str) -> None:
+        with patch("crosslane.backends.cuda.backend.Persistent.of", return_value=None):
+            super().__init__(checkpoint, device, precision)
+
+
+class Resident(Crosslane):
+    def __init__(self, checkpoint: Checkpoint, device: str, precision: str) -> None:
+        crosslane.configure(reserve=RESIDENT_SHARE, resident=True)
+        super().__init__(checkpoint, device, precision)

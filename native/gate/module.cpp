@@ -48,7 +48,8 @@ NB_MODULE(_gate, m) {
   nb::class_<GatePage>(m, "Page")
       .def_prop_ro("word", [](GatePage& page) { return page.word.load(); })
       .def_prop_ro("address", [](GatePage& page) { return reinterpret_cast<uintptr_t>(&page); })
-      .def_prop_ro("wanted_until_offset", [](GatePage&) { return offsetof(GatePage, wanted_until); })
+      .def_prop_ro("wanted_until_offset",
+                   [](GatePage&) { return offsetof(GatePage, wanted_until); })
       .def("want", &GatePage::want)
       .def("is_wanted", &GatePage::is_wanted)
       .def("next_chance", &GatePage::next_chance)

@@ -26,16 +26,29 @@ def built(text, *_):
         library, model = f"{folder}/kernel.so", Path(__file__).with_name("gpu_model")
         flags = ["-std=c++20", "-O1", "-fno-strict-aliasing", "-fno-gnu-unique", "-shared", "-fPIC"]
         checks = ["-fsanitize=alignment,bounds", "-fno-sanitize-recover"]
-        command = ["g++", *flags, *checks, f"-I{model}", f"-I{HEADERS}", "-xc++", "-", "-o", library]
+        command = [
+            "g++",
+            *flags,
+            *checks,
+            f"-I{model}",
+            f"-I{HEADERS}",
+            "-xc++",
+            "-",
+            "-o",
+            library,
+        ]
         subprocess.run(command, input=text + ENTRY, text=True, check=True)
         return ctypes.CDLL(library).launch
 
 
-def launch_cooperatively(_stream, launch, blocks, _threads, _shared, arguments):
-    launch(blocks, ctypes.byref(arguments))
-
-
 def use_model(monkeypatch, blocks, shared_bytes=227 * 1024):
+    """Returns a list that grows with each launch."""
+    launched = []
+
+    def launch_cooperatively(_stream, launch, blocks, _threads, _shared, arguments):
+        launched.append(blocks)
+        launch(blocks, ctypes.byref(arguments))
+
     able = capabilities.Capabilities(persistent_shared_bytes=shared_bytes)
     monkeypatch.setattr(capabilities, "of", lambda _: able)
     monkeypatch.setattr(kernel, "_loaded", built)
@@ -43,3 +56,4 @@ def use_model(monkeypatch, blocks, shared_bytes=227 * 1024):
     driver = SimpleNamespace(launch_cooperatively=launch_cooperatively)
     monkeypatch.setattr(kernel, "_driver", lambda: driver)
     monkeypatch.setattr(kernel.torch.cuda, "current_stream", lambda: SimpleNamespace(cuda_stream=0))
+    return launched

@@ -1,6 +1,7 @@
 """Programs for the persistent kernel. Between them they use every phase, in each of its forms."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -40,7 +41,9 @@ def pre_norm(b, rng):
     x = b.linear(mixed, stored(rng, 64, 192), residual=x)
     normed = norm(b, rng, x)
     gate = linear(b, rng, normed, 160, Activation.GELU_TANH)
-    x = b.linear(b.linear(normed, stored(rng, 160, 64), gate=gate), stored(rng, 64, 160), residual=x)
+    x = b.linear(
+        b.linear(normed, stored(rng, 160, 64), gate=gate), stored(rng, 64, 160), residual=x
+    )
     b.pool(norm(b, rng, x), Pooling.MEAN)
 
 
@@ -71,8 +74,6 @@ def check(case, backend):
 
 def always(monkeypatch, way):
     """Has a race go to the last whose name starts so. Returns a list of each that was asked."""
-    from types import SimpleNamespace
-
     from crosslane.backends.cuda import lanes
 
     asked = []

@@ -1,14 +1,23 @@
 """The persistent kernel with no GPU: on a model of one, and compiled for Hopper."""
 
 import os
+from types import SimpleNamespace
 
 import pytest
 
 pytest.importorskip("triton")
 
-from tests.backends import persistent_table
+import torch
+
+from crosslane.backends.cuda import lanes
+from crosslane.backends.cuda.persistent import kernel
+from crosslane.backends.cuda.persistent.compiler import cubin
+from crosslane.program import Step, Stretch
+from tests.backends import op_table, persistent_table
+from tests.backends.compiling import CASES as TABLE
+from tests.backends.compiling import on_host
 from tests.backends.modelled_kernel import use_model
-from tests.backends.persistent_table import CASES, PAGED, always
+from tests.backends.persistent_table import CASES, PAGED, SCRIPT, SHAPES, always
 from tests.backends.pretend_gpu import pretend
 
 pytestmark = [
@@ -22,9 +31,65 @@ pytestmark = [
 @pytest.mark.parametrize("case", CASES + PAGED, ids=lambda case: case.name)
 def test_a_pass_matches_the_reference(case, monkeypatch, caplog):
     backend = pretend(monkeypatch, "fp16")
-    use_model(monkeypatch, blocks=5)
+    launched = use_model(monkeypatch, blocks=5, shared_bytes=37_000)  # so that the slots go round
     asked = always(monkeypatch, "persistent")
     with caplog.at_level("INFO", "crosslane"):
         persistent_table.check(case, backend)
     assert not caplog.messages
     assert len(asked) == (2 if case.paged else 3)
+    assert len(launched) == (len(SCRIPT) - 1 if case.paged else len(SHAPES))
+
+
+@pytest.mark.parametrize(
+    ("case", "precision", "cause"),
+    [
+        (CASES[0], "fp32", "its precision"),
+        (TABLE["encoder-78"], "fp16", "no multiple of 32"),
+        (TABLE["linear-384x96"], "fp16", "its output"),
+        (TABLE["paged-decoder-q8_0"], "fp16", "quantized weights"),
+    ],
+)
+def test_what_it_cannot_do_is_left_to_the_graph(case, precision, cause, monkeypatch, caplog):
+    use_model(monkeypatch, blocks=5)
+    with caplog.at_level("INFO", "crosslane"):
+        assert kernel_of(case.program(), precision) is None
+    assert cause in caplog.text
+
+
+@pytest.mark.parametrize("case", [CASES[1], PAGED[0]], ids=lambda case: case.name)
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_a_race_takes_only_a_kernel_that_is_right(case, is_wrong, monkeypatch, caplog):
+    """The step's race is run while page 0 holds a sequence."""
+    backend, chosen = pretend(monkeypatch, "fp16"), {}
+    launched = use_model(monkeypatch, blocks=2)
+    if is_wrong:
+        monkeypatch.setattr(kernel, "_loaded", lambda *_: lambda *_: None)
+    known = SimpleNamespace(get=lambda shape: chosen.get(shape, "link" in shape and "mapped"))
+    known.set = chosen.__setitem__
+    monkeypatch.setattr(lanes, "choices", lambda _: known)
+    monkeypatch.setattr(lanes, "soonest", lambda runners, _: next(iter(runners)))
+    with caplog.at_level("INFO", "crosslane"):
+        if case.paged:
+            lane, ids = backend.compile_paged(case.program(), 1, 16), [5, 9, 2, 7]
+            want = lane.run(Step.through([Stretch(ids, 0, [0], 1)]))
+            got = lane.run(Step.through([Stretch(ids[3:], 3, [0], 1)]))
+            op_table.assert_close(got, want, case, "fp16", "the last token")
+        else:
+            op_table.check(case, backend, [(9, 4)])
+    assert list(chosen.values()) == ([] if is_wrong else ["persistent on 2"])
+    assert ("disagrees with the graph" in caplog.text) == is_wrong
+    assert len(launched) == (1 if is_wrong else 2)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+@pytest.mark.parametrize("case", CASES + PAGED, ids=lambda case: case.name)
+def test_it_compiles_for_hopper(case, precision, monkeypatch):
+    pytest.importorskip("nvidia.cu13")  # NVRTC
+    use_model(monkeypatch, blocks=5)
+    text = kernel_of(case.program(), precision).source.text(resident=case is CASES[0])
+    assert cubin(text, (9, 0)).startswith(b"\x7fELF")
+
+
+def kernel_of(program, precision):
+    lowered, _ = on_host(program, precision, 64)
+    return kernel.Persistent.of(program, lowered._layout, lowered.weights, torch.device("cpu"))

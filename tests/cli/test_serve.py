@@ -109,10 +109,14 @@ def test_the_flags_of_generators(parse, attempt):
 def test_the_flags_of_the_process(parse, monkeypatch):
     monkeypatch.setattr(loading, "_gpu_memory", None)
     monkeypatch.setattr(loading, "_reserve", None)
+    monkeypatch.setattr(loading, "_resident", False)
     floor = gates._floor
     try:
         parse("m", "--gpu-memory", "2GiB", "--offline-floor", "0.3", "--reserve", "0.25")
         assert (loading._gpu_memory, gates._floor, loading._reserve) == (2 << 30, 0.3, 0.25)
+        assert not loading._resident
+        parse("m", "--reserve", "0.25", "--resident")
+        assert loading._resident
     finally:
         gates.set_floor(floor)
 
@@ -250,6 +254,7 @@ def test_the_hubs_flags_reach_its_client(parse, monkeypatch, tmp_path):
         (["m", "--gpu-memory", "lots"], {}, "--gpu-memory must be a size"),
         (["m", "--offline-floor", "0"], {}, "--offline-floor must be a number from 0.01"),
         (["m", "--reserve", "0.9"], {}, "--reserve must be a number from 0.01 to 0.5"),
+        (["m", "--resident"], {}, "--resident runs on reserved SMs; add --reserve"),
     ],
 )
 def test_a_mistake_is_named(attempt, arguments, variables, message):

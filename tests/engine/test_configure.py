@@ -22,7 +22,7 @@ class Opened(Exception):
 def budget(*settings):
     """What the next load opens its devices with."""
 
-    def stop(_device, _precision, _threads, gpu_memory, _reserve):
+    def stop(_device, _precision, _threads, gpu_memory, *_):
         raise Opened(gpu_memory)
 
     with pytest.MonkeyPatch.context() as patch:
@@ -73,3 +73,16 @@ def test_anything_is_a_size_or_a_clear_refusal(size):
         found = budget(size)
         assert type(found) is int
         assert found > 0
+
+
+def test_resident_mode_needs_a_reserve(monkeypatch):
+    monkeypatch.setattr(loading, "_reserve", None)
+    monkeypatch.setattr(loading, "_resident", False)
+    with pytest.raises(InputError, match="set reserve too"):
+        crosslane.configure(resident=True)
+    with pytest.raises(InputError, match="resident must be"):
+        crosslane.configure(reserve=0.2, resident="yes")
+    crosslane.configure(reserve=0.2, resident=True)
+    with pytest.raises(InputError, match="set reserve too"):
+        crosslane.configure(reserve=None)
+    assert (loading._reserve, loading._resident) == (0.2, True)

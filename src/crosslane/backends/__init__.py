@@ -118,7 +118,9 @@ def _find(name: object) -> Device:
     return gpu
 
 
-def _open(device: Device, precision: str, gpu_memory: int | None, reserve: float | None, resident: bool) -> Backend:
+def _open(
+    device: Device, precision: str, gpu_memory: int | None, reserve: float | None, resident: bool
+) -> Backend:
     if device is reference.DEVICE:
         return reference.ReferenceBackend(precision)
     if device.name.startswith("sycl"):

@@ -1,7 +1,7 @@
 // A model of persistent/kernel/hardware.cuh, for any CPU. Each of a GPU's threads is a coroutine.
 //
-// It is as unkind as a GPU may be: one block runs for as long as it can before another does, a copy
-// lands only when it is waited for, and shared memory starts as NaNs.
+// It is as unkind as a GPU may be: one block runs for as long as it can before another does, and
+// shared memory starts as NaNs.
 #pragma once
 
 #include <ucontext.h>
@@ -15,7 +15,6 @@
 #include <cstdlib>
 #include <cstring>
 #include <memory>
-#include <utility>
 #include <vector>
 
 #define DEVICE inline
@@ -35,14 +34,13 @@ struct Meeting {
 
 struct Block {
   alignas(128) char memory[kSharedBytes];
-  Meeting barriers[2], warps[32];
+  Meeting barriers[4], warps[32];
   u32 posted[32][32][6];  // by warp and lane
 };
 
 struct Thread {
   ucontext_t context;
   std::unique_ptr<char[]> stack;
-  std::vector<std::pair<void*, const void*>> copies;
   int index, block;
   bool has_ended = false;
 };
@@ -54,10 +52,14 @@ inline thread_local long progress;
 
 inline void pause() { swapcontext(&current->context, &scheduler); }
 
+inline void call(Meeting& meeting, int count) {
+  ++progress;
+  if (++meeting.present == count) meeting = {0, meeting.round + 1};
+}
+
 inline void attend(Meeting& meeting, int count) {
   const int round = meeting.round;
-  ++progress;
-  if (++meeting.present == count) meeting = {0, round + 1};
+  call(meeting, count);
   while (meeting.round == round) pause();
 }
 
@@ -72,6 +74,16 @@ template <int kBarrier, int kThreads>
 void meet() {
   model::attend(model::grid[block()].barriers[kBarrier], kThreads);
 }
+
+template <int kBarrier, int kThreads>
+void call_at() {
+  model::call(model::grid[block()].barriers[kBarrier], kThreads);
+}
+
+template <int>
+void shrink_to() {}
+template <int>
+void grow_to() {}
 
 inline void meet_warp() { model::attend(model::grid[block()].warps[thread() / 32], 32); }
 
@@ -151,14 +163,7 @@ inline void require_aligned(u64 bits) {
   if (bits % 16) std::fputs("a copy is not aligned\n", stderr), std::abort();
 }
 
-inline void start_copy(void* to, const void* from) {
-  require_aligned(u64(to) | u64(from));
-  model::current->copies.emplace_back(to, from);
-}
-
-inline void await_copies() {
-  for (auto [to, from] : std::exchange(model::current->copies, {})) std::memcpy(to, from, 16);
-}
+inline void prefetch(const void*) {}
 
 struct Signal {
   void prepare(int count) { threads = missing = count, round = 0; }

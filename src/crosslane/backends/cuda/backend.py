@@ -144,7 +144,7 @@ class CudaBackend(Backend):
         if self._reserve and persistent:
             may_reside = self._resident and not program.paged
             home = suspension.home(self._reserve) if may_reside else None
-            persistent = home and persistent
+            persistent = persistent if home else None
         place = Place(self._device, urgent=True)
         return Core(lowered, *suspension.online_stream(), place, None, persistent, home)
 

@@ -162,7 +162,9 @@ class CudaLane(Lane):
             mapped = not self.paged
             for blocks in kernel.grids(bucket):
                 launches = partial(kernel.launches, blocks=blocks)
-                ways[f"persistent on {blocks}"] = partial(self._capture, bucket, port, mapped, launches)
+                ways[f"persistent on {blocks}"] = partial(
+                    self._capture, bucket, port, mapped, launches
+                )
         shape = f"pass {kernel.source.digest} {bucket.tokens}: {', '.join(ways)}"
         if (known := choices(self._device).get(shape)) == "graph":
             return graph

@@ -43,7 +43,7 @@ def sample(bucket: Bucket, max_length: int, vocabulary: int) -> Batch:
 
 @contextmanager
 def restoring(tensors: Sequence[Tensor]) -> Iterator[None]:
-    saved = [tensor.cpu() for tensor in tensors]
+    saved = [tensor.to("cpu", copy=True) for tensor in tensors]
     try:
         yield
     finally:

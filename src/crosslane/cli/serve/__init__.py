@@ -66,6 +66,7 @@ def serve(
     gpu_memory: o.GpuMemory = None,
     offline_floor: s.OfflineFloor = None,
     reserve: s.Reserve = None,
+    resident: s.Resident = False,
 ) -> None:
     """Serve models over HTTP, to clients of OpenAI, Cohere, Jina and TEI."""
     given: Translation = context.obj
@@ -105,7 +106,7 @@ def serve(
         log_requests=log_requests,
         notices=tuple(given.notices),
     )
-    _configure(gpu_memory, offline_floor, reserve)
+    _configure(gpu_memory, offline_floor, reserve, resident)
     point_hub(given)
 
     from crosslane.server.running import serve as run  # too slow for --help
@@ -113,10 +114,15 @@ def serve(
     run(settings)
 
 
-def _configure(memory: str | None, floor: float | None, reserve: float | None) -> None:
+def _configure(
+    memory: str | None, floor: float | None, reserve: float | None, resident: bool
+) -> None:
     """They are checked here too, so that an error names the flag."""
+    if resident and reserve is None:
+        raise InputError("--resident runs on reserved SMs; add --reserve, such as 0.1")
     configure(
         gpu_memory=... if memory is None else byte_count("--gpu-memory", memory),
         offline_floor=... if floor is None else fraction("--offline-floor", floor, 0.01, 1),
         reserve=... if reserve is None else fraction("--reserve", reserve, 0.01, 0.5),
+        resident=resident or ...,
     )

@@ -124,3 +124,7 @@ Reserve = Annotated[
         help="Keep offline work off this share of each GPU, in place of suspending it.",
     ),
 ]
+Resident = Annotated[
+    bool,
+    Option("--resident", help="Keep a kernel waiting for short queries on the reserved share."),
+]

@@ -8,7 +8,7 @@ from crosslane.backends.cuda.persistent.source import HEADERS
 
 def cubin(text: str, version: tuple[int, int]) -> bytes:
     """For a GPU of this compute capability."""
-    options = ["-std=c++17", f"-I{HEADERS}", "-default-device", "-arch=sm_{}{}".format(*version)]
+    options = ["-std=c++17", f"-I{HEADERS}", "-default-device", "-arch=sm_{}{}a".format(*version)]
     try:
         from cuda.bindings import nvrtc
 

@@ -73,7 +73,6 @@ class Phases:
     layout: Layout
     weights: Weights
     each: list[Phase] = field(default_factory=list)
-    norm_width: int = 0  # the widest
 
     def __post_init__(self) -> None:
         ops, output = self.program.ops, self.program.output
@@ -92,7 +91,9 @@ class Phases:
             case Embed() | Lookup():
                 self._embed(op)
             case Norm() if op.out.rows is not Rows.SEQUENCES:
-                _need(op.residual is None or op.x in self._sums, "a residual that is not a Linear's")
+                _need(
+                    op.residual is None or op.x in self._sums, "a residual that is not a Linear's"
+                )
                 if not (after and _multiplies(after[0], op.out)):
                     how, arrays = self._normed(op, is_read=True)
                     self.each.append(Phase(f"norm<{how}>", arrays))
@@ -102,6 +103,7 @@ class Phases:
                 self._linear(op, before, after, is_held=held == (op.x, op.out.width))
             case Rope():
                 _need(bool(after) and after[0].inputs == (op.out,), "a Rope with no Attention")
+                _need(len(self.each) > 1, "a Rope before the fields have come")
                 self._rope(op, after[0])
             case Attention() if self.program.paged:
                 _need(isinstance(before, Rope), "a cache with no Rope")
@@ -124,7 +126,6 @@ class Phases:
 
     def _normed(self, op: Norm, is_read: bool) -> tuple[str, dict[str, Array | Tensor | None]]:
         _need(op.out is not self.program.output, "a norm at the end")
-        self.norm_width = max(self.norm_width, op.out.width)
         gain, shift = self.weights.dense[op.out]
         types = f"{self._type(op.x)}, {self._type(op.out)}"
         how = f"Normed<{op.out.width}, {types}, {int(op.centred)}, {_bits(op.epsilon)}>"
@@ -141,22 +142,21 @@ class Phases:
 
         arrays: dict[str, Array | Tensor | None] = {}
         if is_held:
-            how = "Kept"
+            how = f"Kept<{op.x.width}>"
         elif isinstance(before, Norm) and before.out is op.x:
             twice = _multiplies(following, op.x) and after[0].out.width == op.out.width
             how, arrays = self._normed(before, is_read=self._readers[op.x] > 1 + twice)
         else:
-            how, arrays = f"Copied<{op.x.width}>", {"x": self._narrow(op.x)}
+            how, arrays = f"Plain<{op.x.width}>", {"x": self._narrow(op.x)}
         _need(op.x not in (op.gate, residual), "an input that is used twice")
-        self._held = op.x, op.out.width
+        if not how.startswith("Plain"):
+            self._held = op.x, op.out.width
 
         weight, bias = self._matrix(op), self.weights.dense[op.out][-1]
         types = self._type(op.out), _name(bias.dtype), self._type(op.gate), self._type(residual)
         shape = f"{op.x.width}, {op.out.width}, Activation::{op.activation.name}"
-        arrays |= {
-            name: value and self._array(value)
-            for name, value in (("gate", op.gate), ("residual", residual))
-        }
+        extras = {"gate": op.gate, "residual": residual}
+        arrays |= {name: self._array(value) for name, value in extras.items() if value}
         self._append(f"linear<{how}, {shape}, {', '.join(types)}>", op, bias=bias, **arrays)
         self.each[-1].fetched, self.each[-1].waits = weight, not is_held
 
@@ -188,8 +188,9 @@ class Phases:
         _need(op.heads <= 16 * op.kv_heads, "more than 16 heads to a key")
         count = 32 * min(4, max(1, 32 // op.kv_heads))  # about one for each warp of the GPU
         shares = Array((op.out, "shares"), 4 * count * (op.out.width + op.heads))
-        arrays = {"out": shares, "x": self._narrow(op.qkv), "cache": self.weights.caches[op.out]}
-        self.each.append(Phase(f"attend_to_cache<{_heads(op)}, {count}>", {**arrays}))
+        x, cache = self._narrow(op.qkv), self.weights.caches[op.out]
+        call = f"attend_to_cache<{_heads(op)}, {count}>"
+        self.each.append(Phase(call, {"out": shares, "x": x, "cache": cache}))
         self._append(f"merge_shares<{_heads(op)}, {count}>", op, x=shares)
         self._narrow(op.out)
 
@@ -238,7 +239,9 @@ def _multiplies(op: Op | None, value: Value) -> bool:
 def _heads(op: Attention) -> str:
     _need(op.head_width <= _WIDEST_HEAD, f"heads wider than {_WIDEST_HEAD}")
     behind, ahead = (_UNLIMITED if reach is None else reach for reach in (op.behind, op.ahead))
-    return f"Heads<{op.heads}, {op.kv_heads}, {op.head_width}, {_bits(op.scale)}, {behind}, {ahead}>"
+    return (
+        f"Heads<{op.heads}, {op.kv_heads}, {op.head_width}, {_bits(op.scale)}, {behind}, {ahead}>"
+    )
 
 
 def _name(dtype: torch.dtype) -> str:

@@ -21,12 +21,11 @@ from crosslane.program.arena import plan_arena
 
 HEADERS = Path(__file__).with_name("kernel")
 MOST_TOKENS, MOST_STEP_TOKENS = 64, 2
+THREADS = 384
 
-_FETCHING_WARPS = 2
-THREADS = 32 * (8 + _FETCHING_WARPS)
-_DEEPEST_SLOT = 1024
-_FEWEST_SLOTS, _MOST_SLOTS = 4, 32
-_MOST_NORMED = 2**15  # numbers, which are all in one block's registers
+_FEWEST_SLOTS, _MOST_SLOTS = 6, 32
+_BYTES_IN_FLIGHT = 2**16  # of weights, to one SM
+_MOST_IN_TILE = 2**14  # numbers of the residual stream, which are all in one block's registers
 _POINTERS = "out", "normed", "cache", "x", "weight", "bias", "gate", "residual", "gain", "shift"
 _PLACES = "tokens", "offsets", "tiles", "tiles_stride", "slots", "picks", "pages"
 
@@ -43,7 +42,8 @@ class Arguments(ctypes.Structure):
         *((name, ctypes.c_void_p) for name in ("phases", "barrier", "fields")),
         *((name, ctypes.c_void_p * 2) for name in ("sources", "sinks")),
         *((name, ctypes.c_void_p) for name in ("ring", "wanted_until")),
-        *((name, ctypes.c_int) for name in ("phase_count", "rows", "field_words", *_PLACES)),
+        *((name, ctypes.c_int) for name in ("phase_count", "stage_count", "rows", "field_words")),
+        *((name, ctypes.c_int) for name in _PLACES),
     )
 
 
@@ -59,13 +59,15 @@ class Source:
         self.narrowest = min(len(matrix) for matrix in matrices)
         gains = (phase.arrays["gain"] for phase in phases if "Normed" in phase.call)
         normed = max((len(gain) for gain in gains if isinstance(gain, Tensor)), default=32)
-        depths = [matrix.shape[1] for matrix in matrices]
-        slot_depth = min(_DEEPEST_SLOT, min(depths) + min(depths) % 64)
-        input_bytes = rows * (2 * max(*depths, normed) + 64)
-        fixed, slot = input_bytes + 8 * normed + 1024 * rows + 128, 16 * slot_depth + 528
+        slot_depth = min(matrix.shape[1] for matrix in matrices)
+        if slot_depth > 768:  # a worker has four slots, and their rows, in its registers
+            slot_depth = 1024 if paged else 512
+        slot_depth += slot_depth % 64
+        input_bytes = rows * (2 * normed + 64)
+        fixed, slot = input_bytes + 1024 * rows + 512, 16 * slot_depth + 528
         slots = min(_MOST_SLOTS, (most_shared - fixed) // slot)
-        if slots < _FEWEST_SLOTS or rows * normed > _MOST_NORMED:
-            raise UnsuitedError("rows that are too wide for shared memory")
+        if slots < _FEWEST_SLOTS or rows * normed > _MOST_IN_TILE:
+            raise UnsuitedError("rows that are too wide for one block")
         self.shared_bytes = fixed + slots * slot
         self._constants = {
             "kBf16": int(dtype == torch.bfloat16),
@@ -73,9 +75,8 @@ class Source:
             "kSlots": slots,
             "kSlotDepth": slot_depth,
             "kInputBytes": input_bytes,
-            "kNormWidth": normed,
+            "kInFlight": min(slots, _BYTES_IN_FLIGHT // (16 * slot_depth)),
             "kSharedBytes": self.shared_bytes,
-            "kFetchingWarps": _FETCHING_WARPS,
             "kPageTokens": PAGE_TOKENS,
         }
 
@@ -89,7 +90,10 @@ class Source:
                 f"static_assert(sizeof(Arguments) == {ctypes.sizeof(Arguments)});",
                 "DEVICE void run_phase(Pass& pass, const Phase& phase) {",
                 "  switch (phase.kind) {",
-                *(f"    case {i}: return {call}(pass, phase);" for i, call in enumerate(self.calls)),
+                *(
+                    f"    case {i}: return {call}(pass, phase);"
+                    for i, call in enumerate(self.calls)
+                ),
                 "  }",
                 "}",
             ]
@@ -131,12 +135,13 @@ class Workspace:
                 entry.weight = phase.fetched.data_ptr()
                 entry.columns, entry.depth = phase.fetched.shape
         self._table = torch.frombuffer(bytearray(table), dtype=torch.uint8).to(device)
-        self._count = len(phases)
+        self._counts = len(phases), len(stages)
 
     def arguments(self, bucket: Bucket, *ends: tuple[Tensor, Tensor]) -> Arguments:
         """`ends` are the source and the sink of each port."""
         found = Arguments(self._table.data_ptr(), self._barrier.data_ptr(), self._fields.data_ptr())
-        found.phase_count, found.rows, found.field_words = self._count, bucket.tokens, bucket.size
+        found.phase_count, found.stage_count = self._counts
+        found.rows, found.field_words = bucket.tokens, bucket.size
         for port, (source, sink) in enumerate(ends):
             found.sources[port], found.sinks[port] = source.data_ptr(), sink.data_ptr()
         if isinstance(bucket, StepBucket):  # it is read where it arrives

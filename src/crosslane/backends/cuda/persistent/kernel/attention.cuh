@@ -9,11 +9,12 @@ class Mix {
  public:
   static constexpr int kParts = kHead / 32;
 
-  // A query that is not there is null. `key_at` gives a key's row, and its value is `to_value` on.
+  // A query that is not there is null. `block_at` gives the first of 16 keys, which are `stride`
+  // apart, and each of which has its value `to_value` on.
   // `score` takes which query, the key and their product, and gives a power of two or kLowest.
-  template <class KeyAt, class Score>
-  DEVICE Mix(const u16* first, const u16* second, Range keys, int to_value, KeyAt key_at,
-             Score score) {
+  template <class BlockAt, class Score>
+  DEVICE Mix(const u16* first, const u16* second, Range keys, int stride, int to_value,
+             BlockAt block_at, Score score) {
     const int g = lane() / 4, t = lane() % 4;
     Pairs<4> q[kParts][2] = {};
     UNROLL for (int part = 0; part < kParts; ++part) {
@@ -21,18 +22,18 @@ class Mix {
       if (second) q[part][1] = Pairs<4>::at(second + 32 * part + 8 * t, 0);
     }
     for (int start = keys.begin; start < keys.end; start += 16) {
+      const u16* block = block_at(start);
       // What lies past the end may be another's NaNs.
       Pairs<4> k[2][kParts] = {};
       Pairs<2> v[4][kParts] = {};
       UNROLL for (int part = 0; part < kParts; ++part) {
         UNROLL for (int i = 0; i < 2; ++i) {
-          const int key = start + 8 * i + g;
-          if (key < keys.end) k[i][part] = Pairs<4>::at(key_at(key) + 32 * part + 8 * t, 0);
+          if (start + 8 * i + g >= keys.end) continue;
+          k[i][part] = Pairs<4>::at(block + (8 * i + g) * stride + 32 * part + 8 * t, 0);
         }
         UNROLL for (int i = 0; i < 4; ++i) {
-          const int key = start + own_key(i);
-          if (key >= keys.end) continue;
-          v[i][part] = Pairs<2>::at(key_at(key) + to_value + 32 * part + 4 * g, 0);
+          if (start + own_key(i) >= keys.end) continue;
+          v[i][part] = Pairs<2>::at(block + own_key(i) * stride + to_value + 32 * part + 4 * g, 0);
         }
       }
       float products[2][4] = {};
@@ -136,7 +137,7 @@ DEVICE void attention(Pass& pass, const Phase& phase) {
     const float* bias = static_cast<const float*>(phase.bias) + head * kBiasWidth + kBiasWidth / 2;
     const Mix<H::kHead> mix(
         row < end ? query : nullptr, row + 8 < end ? query + 8 * H::kRow : nullptr, {tile[0], end},
-        H::kKeys * H::kHead, [&](int key) { return keys + key * H::kRow; },
+        H::kRow, H::kKeys * H::kHead, [&](int key) { return keys + key * H::kRow; },
         [&](int half, int key, float product) {
           const int distance = key - (row + 8 * half);
           const bool is_biased = kBiasWidth && row + 8 * half < end;
@@ -152,75 +153,121 @@ DEVICE void attention(Pass& pass, const Phase& phase) {
   }
 }
 
-// Over a cache, a warp takes one of kShares runs of a tile's keys, for all the heads that share
-// them. `phase.out` gets [row, head, share] results, and after those their logarithms.
+// A step's tiles, of which there are at most two, and the runs that their keys are cut into.
+template <class H, int kShares>
+class StepTiles {
+ public:
+  static_assert(kShares % 32 == 0);
+
+  struct Tile {
+    DEVICE int end() const { return position + rows; }
+    DEVICE int oldest() const { return max(position - H::kBehind, 0) / 16 * 16; }
+    DEVICE int each() const { return (end() - oldest() + 16 * kShares - 1) / (16 * kShares) * 16; }
+
+    DEVICE Range keys(int share) const {
+      return {oldest() + share * each(), min(oldest() + (share + 1) * each(), end())};
+    }
+
+    int row, rows, position, pages;
+  };
+
+  DEVICE explicit StepTiles(const Pass& pass) {
+    const auto* listed = reinterpret_cast<const Tile*>(pass.arguments.fields + pass.arguments.tiles);
+    first_ = listed[0], second_ = listed[1];
+  }
+
+  DEVICE Tile operator[](int index) const { return index ? second_ : first_; }
+  DEVICE Tile of_row(int row) const { return (*this)[row >= first_.rows]; }
+
+ private:
+  Tile first_, second_;
+};
+
+// Over a cache, a warp takes one run of a tile's keys, for all the heads that share them.
+// `phase.out` gets [row, head, share] results, and after those their logarithms.
 template <class H, int kShares>
 DEVICE void attend_to_cache(Pass& pass, const Phase& phase) {
-  static_assert(kShares && kRows == 2);
-  const int tasks = pass.field(kTiles) * H::kKeys * kShares;
-  const int* listed = pass.arguments.fields + pass.arguments.tiles;
-  const Pack<int, 4> tiles[2] = {Pack<int, 4>::at(listed, 0), Pack<int, 4>::at(listed, 4)};
-  pass.grid.wait();
-  for (int task = warp_in_grid(); task < tasks; task += warps_in_grid()) {
-    const int key_head = task % H::kKeys, share = task / H::kKeys % kShares;
-    const Pack<int, 4> tile = task < H::kKeys * kShares ? tiles[0] : tiles[1];
-    const int end = tile[2] + tile[1], oldest = max(tile[2] - H::kBehind, 0) / 16 * 16;
-    const int each = (end - oldest + 16 * kShares - 1) / (16 * kShares) * 16;
-    const Range keys = {oldest + share * each, min(oldest + (share + 1) * each, end)};
+  constexpr int kToValue = H::kKeys * kPageTokens * H::kHead;
+  const int count = pass.field(kTiles);
+  const StepTiles<H, kShares> tiles(pass);
+  for (int task = warp_in_grid(); task < count * H::kKeys * kShares; task += warps_in_grid()) {
+    const int key_head = task % H::kKeys, share = task / H::kKeys / count;
+    const auto tile = tiles[task / H::kKeys % count];
+    const Range keys = tile.keys(share);
+    if (keys.begin >= keys.end) continue;
+    const auto look_up = [&](int key) {
+      const long page = pass.field(pass.arguments.pages + tile.pages + key / kPageTokens);
+      const long at = (page * 2 * H::kKeys + key_head) * kPageTokens + key % kPageTokens;
+      return static_cast<const u16*>(phase.cache) + at * H::kHead;
+    };
+    // Each block of keys is on its way to L2 while the one before is worked on.
+    const auto approach = [&](int key) {
+      const u16* block = look_up(key);
+      if (64 * lane() < 16 * H::kHead) prefetch(block + 64 * lane()), prefetch(block + kToValue + 64 * lane());
+      return block;
+    };
+    const u16* next = approach(keys.begin);
+    pass.grid.wait();
+
     const auto token = [](int half) { return (lane() / 4 + 8 * half) / H::kGroup; };
     const auto head = [&](int half) {
       return key_head * H::kGroup + (lane() / 4 + 8 * half) % H::kGroup;
     };
     const auto query = [&](int half) {
-      const int at = (tile[0] + token(half)) * H::kRow + head(half) * H::kHead;
-      return token(half) < tile[1] ? static_cast<const u16*>(phase.x) + at : nullptr;
+      const int at = (tile.row + token(half)) * H::kRow + head(half) * H::kHead;
+      return token(half) < tile.rows ? static_cast<const u16*>(phase.x) + at : nullptr;
     };
     const Mix<H::kHead> mix(
-        query(0), query(1), keys, H::kKeys * kPageTokens * H::kHead,
+        query(0), query(1), keys, H::kHead, kToValue,
         [&](int key) {
-          const long page = pass.field(pass.arguments.pages + tile[3] + key / kPageTokens);
-          const long at = (page * 2 * H::kKeys + key_head) * kPageTokens + key % kPageTokens;
-          return static_cast<const u16*>(phase.cache) + at * H::kHead;
+          const u16* block = next;
+          if (key + 16 < keys.end) next = approach(key + 16);
+          return block;
         },
         [&](int half, int key, float product) {
-          return H::score(product, key - (tile[2] + token(half)));
+          return H::score(product, key - (tile.position + token(half)));
         });
     float* logarithms = static_cast<float*>(phase.out) + kRows * H::kWidth * kShares;
     UNROLL for (int half = 0; half < 2; ++half) {
-      if (token(half) >= tile[1]) continue;
-      const int at = ((tile[0] + token(half)) * H::kCount + head(half)) * kShares + share;
+      if (token(half) >= tile.rows) continue;
+      const int at = ((tile.row + token(half)) * H::kCount + head(half)) * kShares + share;
       if (lane() % 4 == 0) logarithms[at] = mix.logarithm(half);
       mix.results(half, [&](int column, const Floats<8>& y) {
         store<float>(phase.out, at * H::kHead + column, y);
       });
     }
+    meet_warp();
   }
+  pass.grid.wait();
 }
 
-// A warp takes eight columns of one head, and its lanes the shares.
+// A warp takes four columns of one head, and its lanes the runs.
 template <class H, int kShares>
 DEVICE void merge_shares(Pass& pass, const Phase& phase) {
   constexpr int kEach = kShares / 32;
-  const int tasks = pass.field(kTokens) * H::kWidth / 8;
+  const int size = pass.field(kTokens) * H::kWidth;
+  const StepTiles<H, kShares> tiles(pass);
   const float* logarithms = static_cast<const float*>(phase.x) + kRows * H::kWidth * kShares;
   pass.grid.wait();
-  for (int task = warp_in_grid(); task < tasks; task += warps_in_grid()) {
-    const int first = task * 8 / H::kHead * kShares + lane();
+  for (int at = 4 * warp_in_grid(); at < size; at += 4 * warps_in_grid()) {
+    const auto tile = tiles.of_row(at / H::kWidth);
     float logarithm[kEach], peak = kLowest, total = 0;
-    Floats<8> parts[kEach], y = {};
+    Floats<4> parts[kEach] = {}, y = {};
     UNROLL for (int i = 0; i < kEach; ++i) {
-      logarithm[i] = logarithms[first + 32 * i];
-      parts[i] = Floats<8>::at(phase.x, (first + 32 * i) * H::kHead + task * 8 % H::kHead);
+      const int share = 32 * i + lane(), index = at / H::kHead * kShares + share;
+      const bool has_keys = tile.keys(share).begin < tile.end();
+      logarithm[i] = has_keys ? logarithms[index] : kLowest;
+      if (has_keys) parts[i] = Floats<4>::at(phase.x, index * H::kHead + at % H::kHead);
     }
     UNROLL for (int i = 0; i < kEach; ++i) peak = fmaxf(peak, logarithm[i]);
     peak = max_of<32>(peak);
     UNROLL for (int i = 0; i < kEach; ++i) {
       const float weight = exp2f(logarithm[i] - peak);
       total += weight;
-      UNROLL for (int j = 0; j < 8; ++j) y[j] += weight * parts[i][j];
+      UNROLL for (int j = 0; j < 4; ++j) y[j] += weight * parts[i][j];
     }
     const float unit = 1 / sum_of<32>(total);
-    UNROLL for (int j = 0; j < 8; ++j) y[j] = sum_of<32>(y[j]) * unit;
-    if (lane() == 0) store<u16>(phase.out, task * 8, y);
+    UNROLL for (int j = 0; j < 4; ++j) y[j] = sum_of<32>(y[j]) * unit;
+    if (lane() == 0) store<u16>(phase.out, at, y);
   }
 }

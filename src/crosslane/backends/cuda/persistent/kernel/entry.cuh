@@ -17,16 +17,24 @@ struct Ring {
 
 DEVICE void run_phase(Pass& pass, const Phase& phase);  // written for each model
 
-DEVICE void run_pass(const Arguments& arguments, Grid& grid, Cursor& cursor, int port, int rows) {
-  const Share share(rows);
-  if (thread() >= kWorkers) return fetch_weights(arguments, share, cursor);
-  Pass pass = {arguments, grid, cursor, port ? arguments.sources[1] : arguments.sources[0], rows,
-               share};
+DEVICE void run_pass(const Arguments& arguments, Cursor& cursor, int port, int rows) {
+  Pass pass = {arguments, cursor, port ? arguments.sources[1] : arguments.sources[0], rows,
+               Share(rows)};
   for (int index = 0; index < arguments.phase_count; ++index) {
     Phase phase = arguments.phases[index];
     if (!phase.out) phase.out = port ? arguments.sinks[1] : arguments.sinks[0];
     run_phase(pass, phase);
-    if (phase.ends_stage) grid.arrive();
+    meet_warp();
+    if (phase.ends_stage) pass.grid.arrive();
+  }
+  if (kResident) pass.grid.arrive();
+}
+
+DEVICE void keep_pass(const Arguments& arguments, Keeper& keeper) {
+  for (int stage = 1; stage < arguments.stage_count; ++stage) {
+    keeper.await_workers();
+    keeper.await_grid();
+    keeper.release_workers();
   }
 }
 
@@ -44,15 +52,18 @@ class Porter {
 
   // Zero, to leave. An order that is there at the launch is always taken.
   DEVICE u64 next_order() {
-    for (const u64 began = nanoseconds();;) {
-      const u64 time = nanoseconds(), order = fresh(ring_.orders + (done_ + 1) % Ring::kOrders);
-      const bool is_asked_to = fresh(&ring_.must_leave) | (fresh(wanted_until_) != wanted_at_first_);
-      const bool must_leave = is_asked_to || time > deadline_;
-      if (order >> 32 == done_ + 1 && !(must_leave && has_served_)) {
+    constexpr int kLooks = 32;  // at the ring, for each at the other words: all cross the bus
+    const u64 began = nanoseconds();
+    if (has_served_ && began > deadline_) return 0;
+    for (u32 look = 1;; ++look) {
+      const u64 order = fresh(ring_.orders + (done_ + 1) % Ring::kOrders);
+      if (order >> 32 == done_ + 1) {
         fence_with_host();
         return order;
       }
-      if (must_leave || time - began > idle_) return 0;
+      if (look % kLooks) continue;
+      if (fresh(&ring_.must_leave) || fresh(wanted_until_) != wanted_at_first_) return 0;
+      if (const u64 time = nanoseconds(); time > deadline_ || time - began > idle_) return 0;
     }
   }
 
@@ -74,34 +85,39 @@ class Porter {
   bool has_served_ = false;
 };
 
-// Hands the porter's order to every thread of the grid.
-DEVICE u64 share_order(const Arguments& arguments, Grid& grid) {
-  if (thread() < kWorkers) {
-    grid.arrive();
-    grid.wait();
-    if (thread() == 0) shared().order = *reinterpret_cast<u64*>(arguments.barrier + 64);
-  }
+// The whole block meets twice for each order: when it is there, and when all have read it.
+DEVICE u64 read_order() {
+  meet_warp();
   meet_block();
   const u64 order = shared().order;
   meet_block();
   return order;
 }
 
-DEVICE void reside(const Arguments& arguments, Grid& grid, Cursor& cursor) {
+DEVICE void keep_residence(const Arguments& arguments, Keeper& keeper) {
   Porter porter(arguments);
-  const bool is_porter = block() == 0 && thread() == 0;
+  u64& posted = *reinterpret_cast<u64*>(arguments.barrier + 64);
+  const bool is_porter = block() == 0 && lane() == 0;
   if (is_porter) porter.begin();
   for (;;) {
-    if (is_porter) *reinterpret_cast<u64*>(arguments.barrier + 64) = porter.next_order();
-    const u64 order = share_order(arguments, grid);
-    if (!order) break;
-    run_pass(arguments, grid, cursor, u32(order) >> 16, u16(order));
-    if (thread() >= kWorkers) continue;
-    grid.arrive<true>();
-    grid.wait();
+    if (is_porter) posted = porter.next_order();
+    keeper.await_grid();
+    if (lane() == 0) shared().order = posted;
+    if (!read_order()) break;
+    keep_pass(arguments, keeper);
+    keeper.await_workers();
+    if (lane() == 0) fence_with_host();
+    keeper.await_grid();
     if (is_porter) porter.report_done();
   }
   if (is_porter) porter.report_leaving();
+}
+
+// Calls `work` with the port and the rows of each pass.
+template <class Work>
+DEVICE void for_each_pass(const Arguments& arguments, Work work) {
+  if (!kResident) return work(0, arguments.rows);
+  while (const u64 order = read_order()) work(u32(order) >> 16, u16(order));
 }
 
 KERNEL(kThreads) void persistent(const Arguments arguments) {
@@ -109,13 +125,19 @@ KERNEL(kThreads) void persistent(const Arguments arguments) {
     shared().filled[thread()].prepare(kStrip);
     shared().emptied[thread()].prepare(kWarps);
   }
-  Grid grid(arguments.barrier);
-  Cursor cursor;
   meet_block();
-  if constexpr (kResident) {
-    reside(arguments, grid, cursor);
+  Cursor cursor;
+  if (warp() < kWarps) {
+    grow_to<224>();
+    for_each_pass(arguments, [&](int port, int rows) { run_pass(arguments, cursor, port, rows); });
   } else {
-    run_pass(arguments, grid, cursor, 0, arguments.rows);
+    shrink_to<56>();
+    if (warp() == kKeepingWarp) {
+      Keeper keeper(arguments.barrier);
+      kResident ? keep_residence(arguments, keeper) : keep_pass(arguments, keeper);
+      keeper.note_for_next_launch();
+    } else {
+      for_each_pass(arguments, [&](int, int rows) { fetch_weights(arguments, Share(rows), cursor); });
+    }
   }
-  grid.note_for_next_launch();
 }

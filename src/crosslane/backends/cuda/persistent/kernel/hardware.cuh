@@ -9,7 +9,7 @@ using u16 = unsigned short;
 using u32 = unsigned;
 using u64 = unsigned long long;
 
-DEVICE int thread() { return threadIdx.x; }
+DEVICE int thread() { return threadIdx.x & 511; }  // so that it divides as a shift
 DEVICE int block() { return blockIdx.x; }
 DEVICE int blocks() { return gridDim.x; }
 
@@ -20,10 +20,27 @@ DEVICE char* shared_memory() {
 
 DEVICE u32 in_shared(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
-// Waits for so many threads of the block, at one of its barriers.
+// A whole warp waits for so many threads of the block, at one of its barriers.
 template <int kBarrier, int kThreads>
 DEVICE void meet() {
-  asm volatile("barrier.sync %0, %1;" ::"n"(kBarrier), "n"(kThreads) : "memory");
+  asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "n"(kThreads) : "memory");
+}
+
+// Counts as there, and goes on.
+template <int kBarrier, int kThreads>
+DEVICE void call_at() {
+  asm volatile("bar.arrive %0, %1;" ::"n"(kBarrier), "n"(kThreads) : "memory");
+}
+
+// Four neighbouring warps give registers up, or take those that others have.
+template <int kCount>
+DEVICE void shrink_to() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+template <int kCount>
+DEVICE void grow_to() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 
 DEVICE void meet_warp() { __syncwarp(); }
@@ -61,10 +78,10 @@ DEVICE float widen(u16 half) {
 // the same two pairs of b's column g; and the sums of columns 2t and 2t + 1 in those two rows.
 template <bool kBf16>
 DEVICE void mma(float (&sums)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
-#define MMA(type)                                                               \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                    \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"    \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])              \
+#define MMA(type)                                                            \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
       : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1))
   if (kBf16) {
     MMA("bf16");
@@ -93,14 +110,7 @@ DEVICE T fresh(const T* word) {
   return *static_cast<const volatile T*>(word);
 }
 
-// Copies of 16 bytes to shared memory, which a thread starts and later waits for.
-
-DEVICE void start_copy(void* to, const void* from) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(in_shared(to)), "l"(from)
-               : "memory");
-}
-
-DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+DEVICE void prefetch(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
 
 // An mbarrier: each round ends when so many threads, and the bytes that they sent, have arrived.
 struct Signal {
@@ -117,8 +127,9 @@ struct Signal {
   DEVICE void send(void* to, const void* from, int bytes) {
     asm volatile(
         "mbarrier.arrive.expect_tx.shared.b64 _, [%3], %2;"
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-        ::"r"(in_shared(to)), "l"(from), "r"(bytes), "r"(in_shared(this))
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+            "r"(in_shared(to)),
+        "l"(from), "r"(bytes), "r"(in_shared(this))
         : "memory");
   }
 

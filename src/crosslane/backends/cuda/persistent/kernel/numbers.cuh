@@ -49,7 +49,7 @@ DEVICE void store(void* array, long index, const Floats<kCount>& x) {
     *static_cast<Floats<kCount>*>(to) = x;
   } else {
     Pairs<kCount / 2> pairs;
-    UNROLL for (int i = 0; i < kCount / 2; ++i) pairs[i] = narrow<kBf16>(x[2 * i], x[2 * i + 1]);
+  UNROLL for (int i = 0; i < kCount / 2; ++i) pairs[i] = narrow<kBf16>(x[2 * i], x[2 * i + 1]);
     *static_cast<Pairs<kCount / 2>*>(to) = pairs;
   }
 }
@@ -77,10 +77,14 @@ DEVICE void multiply(float (&sums)[4], const Pairs<4> (&a)[2], const Pairs<4>& b
 
 enum class Activation { NONE, GELU, GELU_TANH, RELU, SILU, TANH };
 
-template <Activation kActivation>
+template <Activation kActivation, bool kExact = false>
 DEVICE float activate(float x) {
   const auto sigmoid = [](float y) { return __fdividef(1, 1 + exp2f(-kLog2E * y)); };
-  if (kActivation == Activation::GELU) return x * 0.5f * (1 + erff(x * 0.70710678f));
+  if (kActivation == Activation::GELU && kExact) return x * 0.5f * (1 + erff(x * 0.70710678f));
+  if (kActivation == Activation::GELU) {  // as in kernels/activation.py
+    const float a = fabsf(x);
+    return fmaxf(x, 0) - a * exp2f(((-0.0276290885f * a - 0.488260612f) * a - 1.1409164f) * a - 1);
+  }
   if (kActivation == Activation::GELU_TANH) return x * sigmoid(x * (1.5957691f + 0.07135482f * x * x));
   if (kActivation == Activation::RELU) return x < 0 ? 0 : x;
   if (kActivation == Activation::SILU) return x * sigmoid(x);

@@ -3,52 +3,40 @@
 
 #include "team.cuh"
 
-// Brings the fields from the port, which may be across the bus, to where later stages read them.
-DEVICE void receive(const Pass& pass) {
-  if (block() != blocks() - 1) return;
-  constexpr int kEach = 4;
-  const int words = pass.arguments.field_words;
-  for (int start = thread(); start < words; start += kEach * kWorkers) {
-    int each[kEach] = {};
-    UNROLL for (int i = 0; i < kEach; ++i) {
-      if (start + i * kWorkers < words) each[i] = fresh(pass.source + start + i * kWorkers);
-    }
-    UNROLL for (int i = 0; i < kEach; ++i) {
-      if (start + i * kWorkers < words) pass.arguments.fields[start + i * kWorkers] = each[i];
-    }
-  }
-}
-
-// The tables are `weight`, `gain` and `shift`: of words, and perhaps of types and positions.
+// The first phase. The port may be across the bus, where each read of a line waits for the last.
+// So one block brings the fields to where later stages read them, and one looks up each tile of
+// rows. The tables are `weight`, `gain` and `shift`: of words, and perhaps of types and positions.
 template <int kWidth, int kTables, class Out>
 DEVICE void embed(Pass& pass, const Phase& phase) {
+  const Arguments& arguments = pass.arguments;
+  if (const int at = 4 * thread(); block() == blocks() - 1 && at < arguments.field_words) {
+    *reinterpret_cast<Pack<int, 4>*>(arguments.fields + at) = Pack<int, 4>::at(pass.source, at);
+  }
+  if (pass.share.group) return;
+  int* ids = shared().ids;
+  if (thread() <= kTables * kRows) {
+    const int at = thread() / kRows * arguments.rows + pass.share.first_row + thread() % kRows;
+    ids[thread()] = pass.source[thread() < kTables * kRows ? arguments.tokens + at : kTokens];
+  }
+  meet_workers();
+
+  constexpr int kAcross = kWorkers / kRows, kEach = (kWidth / 8 + kAcross - 1) / kAcross;
   const void* tables[3] = {phase.weight, phase.gain, phase.shift};
-  for (int row = warp_in_grid(); row < pass.rows; row += warps_in_grid()) {
-    long ids[kTables];
+  const int own = thread() / kAcross, row = pass.share.first_row + own;
+  const auto column = [](int i) { return 8 * (i * kAcross + thread() % kAcross); };
+  Stored<u16, 8> found[kEach][kTables] = {};
+  UNROLL for (int i = 0; i < kEach; ++i) {
+    if (row >= ids[kTables * kRows] || column(i) >= kWidth) break;
     UNROLL for (int k = 0; k < kTables; ++k) {
-      ids[k] = fresh(pass.source + pass.arguments.tokens + k * pass.arguments.rows + row);
-    }
-    const bool is_live = row < fresh(pass.source + kTokens);
-    constexpr int kEach = 4;
-    for (int start = 8 * lane(); start < kWidth; start += 256 * kEach) {
-      Stored<u16, 8> found[kEach][kTables] = {};
-      UNROLL for (int i = 0; i < kEach; ++i) {
-        if (!is_live || start + 256 * i >= kWidth) break;
-        UNROLL for (int k = 0; k < kTables; ++k) {
-          found[i][k] = Stored<u16, 8>::at(tables[k], ids[k] * kWidth + start + 256 * i);
-        }
-      }
-      UNROLL for (int i = 0; i < kEach; ++i) {
-        if (start + 256 * i >= kWidth) break;
-        Floats<8> y = {};
-        UNROLL for (int k = 0; k < kTables; ++k) {
-          UNROLL for (int j = 0; j < 8; ++j) y[j] += found[i][k][j];
-        }
-        store<Out>(phase.out, row * kWidth + start + 256 * i, y);
-      }
+      found[i][k] = Stored<u16, 8>::at(tables[k], long(ids[k * kRows + own]) * kWidth + column(i));
     }
   }
-  receive(pass);
+  UNROLL for (int i = 0; i < kEach; ++i) {
+    if (column(i) >= kWidth) break;
+    Floats<8> y = {};
+    UNROLL for (int j = 0; j < 8 * kTables; ++j) y[j % 8] += found[i][j / 8][j % 8];
+    store<Out>(phase.out, row * kWidth + column(i), y);
+  }
 }
 
 // A warp takes one head of one token. `weight` has the frequencies, and `gain` the norms, if any.
@@ -60,16 +48,17 @@ DEVICE void rope(Pass& pass, const Phase& phase) {
   const bool is_inside = 2 * lane() < kHalf;
   const int column = is_inside ? 2 * lane() : 0;
   const auto frequencies = Floats<2>::at(phase.weight, column);
-  pass.grid.wait();
   const int tokens = pass.field(kTokens);
-  for (int task = warp_in_grid(); task < pass.rows * kHeads; task += warps_in_grid()) {
+  for (int task = warp_in_grid();; task += warps_in_grid()) {
     const int row = task / kHeads, head = task % kHeads;
-    const auto first = Stored<u16, 2>::at(phase.x, task * H::kHead + column);
-    const auto second = Stored<u16, 2>::at(phase.x, task * H::kHead + kHalf + column);
+    if (row >= tokens) return pass.grid.wait();
     const int position = pass.field(arguments.tokens + 2 * arguments.rows + row);
     const long slot = kCached ? pass.field(arguments.slots + row) : 0;
-    if (row >= tokens) break;
-
+    Floats<2> sin, cos;
+    UNROLL for (int i = 0; i < 2; ++i) sincosf(position * frequencies[i], &sin[i], &cos[i]);
+    pass.grid.wait();
+    const auto first = Stored<u16, 2>::at(phase.x, task * H::kHead + column);
+    const auto second = Stored<u16, 2>::at(phase.x, task * H::kHead + kHalf + column);
     Floats<2> a = {first[0], first[1]}, b = {second[0], second[1]};
     if (head < H::kCount + H::kKeys) {
       if (kNormed) {
@@ -82,11 +71,9 @@ DEVICE void rope(Pass& pass, const Phase& phase) {
         }
       }
       UNROLL for (int i = 0; i < 2; ++i) {
-        float sin, cos;
-        sincosf(position * frequencies[i], &sin, &cos);
         const float x = a[i] * __uint_as_float(kMagnitudeBits);
         const float y = b[i] * __uint_as_float(kMagnitudeBits);
-        a[i] = x * cos - y * sin, b[i] = y * cos + x * sin;
+        a[i] = x * cos[i] - y * sin[i], b[i] = y * cos[i] + x * sin[i];
       }
     }
     void* to = phase.out;
@@ -95,9 +82,11 @@ DEVICE void rope(Pass& pass, const Phase& phase) {
       to = phase.cache;
       at = (slot / kPageTokens * 2 * H::kKeys + head - H::kCount) * kPageTokens + slot % kPageTokens;
     }
-    if (!is_inside) continue;
-    store<u16>(to, at * H::kHead + column, a);
-    store<u16>(to, at * H::kHead + kHalf + column, b);
+    if (is_inside) {
+      store<u16>(to, at * H::kHead + column, a);
+      store<u16>(to, at * H::kHead + kHalf + column, b);
+    }
+    meet_warp();
   }
 }
 
@@ -170,7 +159,7 @@ DEVICE void head(Pass& pass, const Phase& phase) {
       const auto weight = Floats<4>::at(phase.weight, task % kColumns * kDepth + at);
       UNROLL for (int j = 0; j < 4; ++j) sum += x[j] * weight[j];
     }
-    sum = activate<kActivation>(sum_of<32>(sum) + bias);
+    sum = activate<kActivation, true>(sum_of<32>(sum) + bias);
     if (lane() == 0) static_cast<float*>(phase.out)[task] = sum;
   }
 }

@@ -3,10 +3,11 @@
 
 #include "numbers.cuh"
 
-// A block has workers, and after them warps that only fetch weights.
-constexpr int kWarps = 8, kWorkers = 32 * kWarps, kThreads = kWorkers + 32 * kFetchingWarps;
+// A block has workers, then warps that fetch weights, one that keeps the barrier, and a spare.
+constexpr int kWarps = 8, kFetchingWarps = 2, kKeepingWarp = kWarps + kFetchingWarps;
+constexpr int kWorkers = 32 * kWarps, kThreads = kWorkers + 128;
 constexpr int kStrip = 8;  // columns of a Linear's result, which are rows of its weights
-constexpr int kBatch = 4;  // strips whose sums a block holds at once
+constexpr int kBatch = 4;  // slots that a worker has in its registers at once
 
 // The bytes of a row in shared memory, such that two neighbours have no bank in common.
 constexpr int stride_of(int depth) { return 2 * depth + (depth % 64 ? 0 : 64); }
@@ -28,70 +29,76 @@ struct Arguments {
   int* fields;   // as `staging.py` and `paging.py` draw them, on the device
   const int* sources[2];  // the fields in each port
   float* sinks[2];
-  Ring* ring;                // only in resident mode
+  Ring* ring;               // only in resident mode
   const u64* wanted_until;  // in the gate's page
-  int phase_count, rows, field_words;
+  int phase_count, stage_count, rows, field_words;
   int tokens, offsets, tiles, tiles_stride, slots, picks, pages;  // where each is in the fields
 };
 
 struct Shared {
   char slots[kSlots][kStrip][stride_of(kSlotDepth)];
   char input[kInputBytes];
-  float gain[kNormWidth], shift[kNormWidth];
   Floats<2> sums[kBatch][kWarps][kRows * 4];
-  Floats<2> moments[kWarps];
+  Floats<4> moments[kWarps];
+  int ids[3 * kRows + 1];
   Signal filled[kSlots], emptied[kSlots];
   u64 order;
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
 
 DEVICE Shared& shared() { return *reinterpret_cast<Shared*>(shared_memory()); }
-DEVICE int warp() { return thread() / 32; }
-DEVICE int lane() { return thread() % 32; }
+DEVICE int warp() { return thread() >> 5; }
+DEVICE int lane() { return thread() & 31; }
 DEVICE void meet_workers() { meet<1, kWorkers>(); }
 DEVICE void meet_block() { meet<0, kThreads>(); }
 
 // For work that is dealt out by the warp. Neighbours are in different blocks.
-DEVICE int warp_in_grid() { return warp() * blocks() + block(); }
+DEVICE int warp_in_grid() {
+  return warp() * blocks() + block();
+}
 DEVICE int warps_in_grid() { return kWarps * blocks(); }
 
-// The barrier of all the workers. It is in two halves, so that a phase can start its loads between
-// them. Every block must be on an SM at once, which a cooperative launch promises.
+// The barrier of the whole grid, to a worker. It is in two halves, so that a phase can start its
+// loads between them.
 class Grid {
  public:
-  DEVICE explicit Grid(u32* barrier) : arrivals_(barrier), awaited_(barrier[32]) {}
+  DEVICE void arrive() { call_at<2, kWorkers + 32>(), is_open_ = true; }
 
-  template <bool kWroteToHost = false>
-  DEVICE void arrive() {
-    meet_workers();
-    if (thread() == 0) {
-      if (kWroteToHost) fence_with_host();
-      count_up(arrivals_);
-    }
-    awaited_ += blocks();
-    is_open_ = true;
-  }
-
-  // It also waits for the block's copies. Thread 0 is still in its fence, so another one looks.
   DEVICE void wait() {
-    if (!is_open_) return;
-    if (thread() == 32) {
-      while (int(acquire(arrivals_) - awaited_) < 0) continue;
-    }
-    await_copies();
-    meet_workers();
+    if (is_open_) meet<3, kWorkers + 32>();
     is_open_ = false;
   }
 
-  // Call it after a `wait`, by when every block has read the last launch's.
+ private:
+  bool is_open_ = false;
+};
+
+// The warp that stands for its block at that barrier, so that no worker sits out a fence. Every
+// block must be on an SM at once, which a cooperative launch promises.
+class Keeper {
+ public:
+  DEVICE explicit Keeper(u32* barrier) : arrivals_(barrier), awaited_(barrier[32]) {}
+
+  DEVICE void await_workers() const { meet<2, kWorkers + 32>(); }
+  DEVICE void release_workers() const { call_at<3, kWorkers + 32>(); }
+
+  DEVICE void await_grid() {
+    awaited_ += blocks();
+    if (lane() == 0) {
+      count_up(arrivals_);
+      while (int(acquire(arrivals_) - awaited_) < 0) continue;
+    }
+    meet_warp();
+  }
+
+  // After a barrier, by when every block has read the last launch's.
   DEVICE void note_for_next_launch() const {
-    if (block() == 0 && thread() == 0) arrivals_[32] = awaited_;
+    if (block() == 0 && lane() == 0) arrivals_[32] = awaited_;
   }
 
  private:
   u32* const arrivals_;
   u32 awaited_;
-  bool is_open_ = false;
 };
 
 struct Range {
@@ -118,8 +125,10 @@ struct Share {
 
 // A place in the ring of slots that the weights come through.
 struct Cursor {
-  DEVICE void advance() {
-    if (++slot == kSlots) slot = 0, parity ^= 1;
+  // By at most a lap.
+  DEVICE Cursor operator+(int count) const {
+    return slot + count < kSlots ? Cursor{slot + count, parity}
+                                 : Cursor{slot + count - kSlots, parity ^ 1};
   }
 
   int slot = 0;
@@ -131,11 +140,11 @@ struct Pass {
   DEVICE int field(int index) const { return arguments.fields[index]; }
 
   const Arguments& arguments;
-  Grid& grid;
   Cursor& cursor;
   const int* source;
   int rows;
   Share share;
+  Grid grid;
 };
 
 enum Count { kTokens, kSequences, kTiles, kPoolFrom, kPicks };  // the first of the fields
