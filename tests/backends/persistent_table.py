@@ -82,7 +82,7 @@ def always(monkeypatch, way):
         if not shape.startswith("pass "):
             return "mapped"
         asked.append(shape)
-        return [each for each in ["graph", *shape.split(": ")[1].split(", ")] if way in each][-1]
+        return [each for each in shape.split(": ")[1].split(", ") if way in each][-1]
 
     monkeypatch.setattr(lanes, "choices", lambda _: SimpleNamespace(get=get))
     return asked

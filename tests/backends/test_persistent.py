@@ -60,8 +60,8 @@ def test_a_pass_matches_the_reference(case, precision, monkeypatch, caplog):
     asked = always(monkeypatch, "persistent")
     with caplog.at_level("INFO", "crosslane"):
         persistent_table.check(case, open_backends("cuda", precision)[0])
-    assert not [message for message in caplog.messages if "persistent" in message]
-    assert len(asked) == (2 if case.paged else 3)
+    assert "left out" not in caplog.text
+    assert len(asked) == caplog.text.count("as: persistent") == (2 if case.paged else 3)
 
 
 def test_two_models_run_side_by_side_and_never_vary(monkeypatch):

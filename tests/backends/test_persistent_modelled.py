@@ -9,7 +9,7 @@ pytest.importorskip("triton")
 
 import torch
 
-from crosslane.backends.cuda import lanes
+from crosslane.backends.cuda import lanes, racing
 from crosslane.backends.cuda.persistent import kernel
 from crosslane.backends.cuda.persistent.compiler import cubin
 from crosslane.program import Step, Stretch
@@ -29,13 +29,11 @@ pytestmark = [
 
 
 @pytest.mark.parametrize("case", CASES + PAGED, ids=lambda case: case.name)
-def test_a_pass_matches_the_reference(case, monkeypatch, caplog):
+def test_a_pass_matches_the_reference(case, monkeypatch):
     backend = pretend(monkeypatch, "fp16")
     launched = use_model(monkeypatch, blocks=5, shared_bytes=37_000)  # so that the slots go round
     asked = always(monkeypatch, "persistent")
-    with caplog.at_level("INFO", "crosslane"):
-        persistent_table.check(case, backend)
-    assert not caplog.messages
+    persistent_table.check(case, backend)
     assert len(asked) == (2 if case.paged else 3)
     assert len(launched) == (len(SCRIPT) - 1 if case.paged else len(SHAPES))
 
@@ -56,6 +54,13 @@ def test_what_it_cannot_do_is_left_to_the_graph(case, precision, cause, monkeypa
     assert cause in caplog.text
 
 
+def test_a_user_s_kernel_is_not_passed_over(monkeypatch):
+    use_model(monkeypatch, blocks=5)
+    assert kernel_of(CASES[0].program(), "fp16")
+    monkeypatch.setitem(kernel.registered, "mine", SimpleNamespace(op="linear"))
+    assert kernel_of(CASES[0].program(), "fp16") is None
+
+
 @pytest.mark.parametrize("case", [CASES[1], PAGED[0]], ids=lambda case: case.name)
 @pytest.mark.parametrize("is_wrong", [False, True])
 def test_a_race_takes_only_a_kernel_that_is_right(case, is_wrong, monkeypatch, caplog):
@@ -67,7 +72,7 @@ def test_a_race_takes_only_a_kernel_that_is_right(case, is_wrong, monkeypatch, c
     known = SimpleNamespace(get=lambda shape: chosen.get(shape, "link" in shape and "mapped"))
     known.set = chosen.__setitem__
     monkeypatch.setattr(lanes, "choices", lambda _: known)
-    monkeypatch.setattr(lanes, "soonest", lambda runners, _: next(iter(runners)))
+    monkeypatch.setattr(racing, "soonest", lambda runners, _: [*runners][-1])
     with caplog.at_level("INFO", "crosslane"):
         if case.paged:
             lane, ids = backend.compile_paged(case.program(), 1, 16), [5, 9, 2, 7]

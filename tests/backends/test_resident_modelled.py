@@ -21,6 +21,7 @@ from crosslane.backends.cuda.lowering import Span
 from crosslane.backends.cuda.memory import Budget
 from crosslane.backends.cuda.persistent.kernel import Persistent
 from crosslane.backends.cuda.persistent.resident import DeclinedError, Home, order
+from crosslane.backends.cuda.persistent.source import new_barrier
 from crosslane.backends.cuda.staging import Bucket, bucket_size
 from crosslane.preemption._gate import Gate
 from crosslane.program import Pooling
@@ -56,7 +57,7 @@ class Rig:
         stream = _link.Stream(driver, 0, 0, _link.Role.ONLINE, self.gate, ring + 2048)
         self.residence = _link.Residence(stream, ring, idle, stay)
         wanted_until = self.gate.page.address + self.gate.page.wanted_until_offset
-        self._home = Home(self.residence, None, 4, ring, wanted_until)
+        self._home = Home(self.residence, None, 4, new_barrier(HOST), ring, wanted_until)
 
     def tenant(self, is_faulty=False):
         """Returns what runs a batch of some lengths through a port, and checks it."""

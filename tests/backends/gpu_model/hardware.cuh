@@ -152,6 +152,8 @@ inline u32 acquire(const u32* word) {
   return *word;
 }
 
+inline u64 acquire_from_host(const u64* word) { return __atomic_load_n(word, __ATOMIC_ACQUIRE); }
+
 inline void fence_with_host() { std::atomic_thread_fence(std::memory_order_seq_cst); }
 
 template <class T>

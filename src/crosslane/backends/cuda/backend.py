@@ -1,5 +1,6 @@
 """The cuda back end: it fits a Program into the memory of a GPU, and gives it lanes."""
 
+import logging
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -40,6 +41,8 @@ _MAX_TOKENS = 32768
 _ITEM_TOKENS = 16384  # Items are slow to stage, which only the batch before can hide.
 _STEP_TOKENS = 1024
 _HEADROOM = 2**29  # bytes that the driver takes, for kernels and graphs, outside of any block
+
+log = logging.getLogger("crosslane")
 
 
 class CudaBackend(Backend):
@@ -145,6 +148,12 @@ class CudaBackend(Backend):
             may_reside = self._resident and not program.paged
             home = suspension.home(self._reserve) if may_reside else None
             persistent = persistent if home else None
+        if self._resident and not (home or program.paged or program.form):
+            log.warning(
+                "resident mode is not for this model on %s: it needs a GPU from Hopper on, and "
+                "16-bit weights at most 1,024 wide",
+                self.device,
+            )
         place = Place(self._device, urgent=True)
         return Core(lowered, *suspension.online_stream(), place, None, persistent, home)
 

@@ -25,7 +25,7 @@ from crosslane.backends.cuda.paging import MAX_PICKS, step_size, step_sizes
 from crosslane.backends.cuda.persistent.kernel import Persistent
 from crosslane.backends.cuda.persistent.phases import UnsuitedError
 from crosslane.backends.cuda.persistent.resident import Home, order, unless_declined
-from crosslane.backends.cuda.racing import agree, restoring, sample, soonest
+from crosslane.backends.cuda.racing import GRAPH, restoring, samples, soonest, soonest_right
 from crosslane.backends.cuda.staging import MAX_SEQUENCES, Bucket, bucket_size, bucket_sizes
 from crosslane.backends.cuda.streams import Place, give_back, take_stream
 from crosslane.backends.cuda.suspension import suspension_of
@@ -158,28 +158,21 @@ class CudaLane(Lane):
         ways: dict[str, Callable[[], Runner]] = {}
         if home := self.core.home:
             ways[f"resident on {home.blocks}"] = partial(self._resident, kernel, home, bucket, port)
-        else:
-            mapped = not self.paged
-            for blocks in kernel.grids(bucket):
-                launches = partial(kernel.launches, blocks=blocks)
-                ways[f"persistent on {blocks}"] = partial(
-                    self._capture, bucket, port, mapped, launches
-                )
+        for blocks in [] if home else kernel.grids(bucket):
+            how = not self.paged, partial(kernel.launches, blocks=blocks)
+            ways[f"persistent on {blocks}"] = partial(self._capture, bucket, port, *how)
         shape = f"pass {kernel.source.digest} {bucket.tokens}: {', '.join(ways)}"
-        if (known := choices(self._device).get(shape)) == "graph":
-            return graph
-        if known in ways:
-            winner = ways[str(known)]()
-        else:
-            runners = {way: make() for way, make in ways.items()}
-            batch = sample(bucket, self.max_length, self.table_sizes[0] if self.table_sizes else 1)
+        runners = {GRAPH: graph}
+        if (way := str(choices(self._device).get(shape))) not in (GRAPH, *ways):
+            runners |= {way: make() for way, make in ways.items()}
+            vocabulary = self.table_sizes[0] if self.table_sizes else 1
             with self._on_borrowed_page():
-                if not all(agree(runner, graph, batch) for runner in runners.values()):
-                    raise UnsuitedError(f"it disagrees with the graph at {bucket.tokens} tokens")
-                runners["graph"] = graph
-                choices(self._device).set(shape, known := soonest(runners, batch))
-            winner = runners[known]
-        return partial(unless_declined, winner, graph) if home else winner
+                way = soonest_right(runners, samples(bucket, self.max_length, vocabulary))
+            choices(self._device).set(shape, way)
+        if not port:
+            log.info("%s runs batches of %d tokens as: %s", self._device, bucket.tokens, way)
+        winner = runners.get(way) or ways[way]()
+        return partial(unless_declined, winner, graph) if home and way != GRAPH else winner
 
     @contextmanager
     def _on_borrowed_page(self) -> Iterator[None]:

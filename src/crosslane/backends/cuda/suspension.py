@@ -28,6 +28,7 @@ from crosslane.backends.cuda.driver import Driver, MemoryOp, wait_for, write
 from crosslane.backends.cuda.graphs import setup_lock
 from crosslane.backends.cuda.lowering import Slicing
 from crosslane.backends.cuda.persistent.resident import IDLE_SECONDS, STAY_SECONDS, Home
+from crosslane.backends.cuda.persistent.source import new_barrier
 from crosslane.backends.cuda.streams import Place, take_stream
 from crosslane.errors import DeviceError
 from crosslane.preemption._gate import PAGE_BYTES
@@ -92,8 +93,12 @@ class Suspension:
             turns = self._turns(stream, _link.Role.ONLINE)
             residence = _link.Residence(turns, ring, IDLE_SECONDS, STAY_SECONDS)
             shared = self._driver.share(index, ring, PAGE_BYTES)
+            barrier = new_barrier(self._device)
             wanted_until = self._addresses[0] + self.gate.page.wanted_until_offset
-            self._homes[reserve] = Home(residence, stream, blocks, shared, wanted_until), page
+            self._homes[reserve] = (
+                Home(residence, stream, blocks, barrier, shared, wanted_until),
+                page,
+            )
         return self._homes[reserve][0]
 
     def slicing(self, precision: str) -> Slicing | None:

@@ -13,6 +13,7 @@ from crosslane.backends.cuda.driver import Driver
 from crosslane.backends.cuda.kernels.draw import draw, notes_floats
 from crosslane.backends.cuda.kernels.launch import Launch, multiprocessors, overlapping
 from crosslane.backends.cuda.layout import Layout
+from crosslane.backends.cuda.own.records import registered
 from crosslane.backends.cuda.paging import StepBucket
 from crosslane.backends.cuda.persistent.compiler import cubin
 from crosslane.backends.cuda.persistent.phases import Phases, UnsuitedError, Weights
@@ -37,10 +38,12 @@ class Persistent:
         if not (most_shared := capabilities.of(device).persistent_shared_bytes):
             return None
         try:
+            if not program.paged and any(each.op == "linear" for each in registered.values()):
+                raise UnsuitedError("a user's kernel, which may have to run")
             phases = Phases(program, layout, weights).each
             source = Source(phases, layout.dtype, program.paged, most_shared)
         except UnsuitedError as cause:
-            log.info("the persistent kernel cannot do this model: %s", cause)
+            log.info("the persistent kernel is not for this model, because of %s", cause)
             return None
         return cls(source, program.output.width, device)
 
@@ -66,6 +69,7 @@ class Persistent:
     def resident(self, bucket: Bucket, ends: list[tuple[Tensor, Tensor]], home: Home) -> Launch:
         """Every batch is staged for this bucket, in one of the ports whose `ends` these are."""
         arguments = self._workspace.arguments(bucket, *ends)
+        arguments.barrier = home.barrier.data_ptr()
         arguments.ring, arguments.wanted_until = home.ring, home.wanted_until
         return self._launch(arguments, home.blocks, True)
 

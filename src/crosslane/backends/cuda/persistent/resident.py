@@ -25,6 +25,7 @@ class Home:
     residence: _link.Residence
     stream: torch.cuda.Stream
     blocks: int
+    barrier: torch.Tensor  # all that an idle kernel writes to, so that its model may be dropped
     ring: int  # the addresses, on the GPU, of the ring and of the gate's word for guests
     wanted_until: int
 

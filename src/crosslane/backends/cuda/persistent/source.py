@@ -47,6 +47,10 @@ class Arguments(ctypes.Structure):
     )
 
 
+def new_barrier(device: torch.device) -> Tensor:
+    return torch.zeros(96, dtype=torch.int32, device=device)
+
+
 class Source:
     def __init__(
         self, phases: Sequence[Phase], dtype: torch.dtype, paged: bool, most_shared: int
@@ -119,7 +123,7 @@ class Workspace:
         sizes = {a: aligned(source.most_tokens * a.row_bytes) for stage in stages for a in stage}
         offsets, size = plan_arena(stages, sizes)
         self._arena = torch.zeros(size, dtype=torch.uint8, device=device)
-        self._barrier = torch.zeros(96, dtype=torch.int32, device=device)
+        self._barrier = new_barrier(device)
         self._fields = torch.zeros(Bucket(MOST_TOKENS).size, dtype=torch.int32, device=device)
 
         table = (_Phase * len(phases))()

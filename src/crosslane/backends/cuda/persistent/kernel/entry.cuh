@@ -56,11 +56,8 @@ class Porter {
     const u64 began = nanoseconds();
     if (has_served_ && began > deadline_) return 0;
     for (u32 look = 1;; ++look) {
-      const u64 order = fresh(ring_.orders + (done_ + 1) % Ring::kOrders);
-      if (order >> 32 == done_ + 1) {
-        fence_with_host();
-        return order;
-      }
+      const u64 order = acquire_from_host(ring_.orders + (done_ + 1) % Ring::kOrders);
+      if (order >> 32 == done_ + 1) return order;
       if (look % kLooks) continue;
       if (fresh(&ring_.must_leave) || fresh(wanted_until_) != wanted_at_first_) return 0;
       if (const u64 time = nanoseconds(); time > deadline_ || time - began > idle_) return 0;

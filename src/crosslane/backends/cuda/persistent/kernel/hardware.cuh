@@ -103,6 +103,12 @@ DEVICE u32 acquire(const u32* word) {
   return value;
 }
 
+DEVICE u64 acquire_from_host(const u64* word) {
+  u64 value;
+  asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+  return value;
+}
+
 DEVICE void fence_with_host() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
 
 template <class T>
