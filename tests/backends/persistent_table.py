@@ -72,8 +72,8 @@ def check(case, backend):
         op_table.check(case, backend, SHAPES)
 
 
-def always(monkeypatch, way):
-    """Has a race go to the last whose name starts so. Returns a list of each that was asked."""
+def always_wins(monkeypatch):
+    """The persistent kernel does. Returns a list of the races that were asked about."""
     from crosslane.backends.cuda import lanes
 
     asked = []
@@ -82,7 +82,7 @@ def always(monkeypatch, way):
         if not shape.startswith("pass "):
             return "mapped"
         asked.append(shape)
-        return [each for each in shape.split(": ")[1].split(", ") if way in each][-1]
+        return shape.split(": ")[1]
 
     monkeypatch.setattr(lanes, "choices", lambda _: SimpleNamespace(get=get))
     return asked

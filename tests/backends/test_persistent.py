@@ -8,7 +8,7 @@ import pytest
 
 from crosslane.backends import open_backends
 from tests.backends import op_table, persistent_table
-from tests.backends.persistent_table import CASES, PAGED, SHAPES, always
+from tests.backends.persistent_table import CASES, PAGED, SHAPES, always_wins
 
 pytestmark = pytest.mark.gpu
 
@@ -28,7 +28,7 @@ def hopper():
 @pytest.fixture
 def resident(monkeypatch):
     """Makes lanes whose short batches all go to the resident kernel."""
-    always(monkeypatch, "resident")
+    always_wins(monkeypatch)
     (backend,), lanes = open_backends("cuda", "fp16", None, None, 0.1, True), []
     until(lambda: not backend.gate.page.is_wanted(time.monotonic()))
 
@@ -57,15 +57,15 @@ def run(lane, lengths=(16,), case=EMBEDDER):
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
 @pytest.mark.parametrize("case", CASES + PAGED, ids=lambda case: case.name)
 def test_a_pass_matches_the_reference(case, precision, monkeypatch, caplog):
-    asked = always(monkeypatch, "persistent")
+    asked = always_wins(monkeypatch)
     with caplog.at_level("INFO", "crosslane"):
         persistent_table.check(case, open_backends("cuda", precision)[0])
     assert "left out" not in caplog.text
-    assert len(asked) == caplog.text.count("as: persistent") == (2 if case.paged else 3)
+    assert len(asked) == caplog.text.count("as a persistent") == (2 if case.paged else 3)
 
 
 def test_two_models_run_side_by_side_and_never_vary(monkeypatch):
-    always(monkeypatch, "persistent")
+    always_wins(monkeypatch)
     lanes = [open_backends("cuda")[0].compile(EMBEDDER.program(), 64) for _ in range(2)]
     batches = [EMBEDDER.batch(lengths) for lengths in SHAPES]
     want = [lanes[0].run(batch) for batch in batches]

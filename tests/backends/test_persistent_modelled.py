@@ -17,7 +17,7 @@ from tests.backends import op_table, persistent_table
 from tests.backends.compiling import CASES as TABLE
 from tests.backends.compiling import on_host
 from tests.backends.modelled_kernel import use_model
-from tests.backends.persistent_table import CASES, PAGED, SCRIPT, SHAPES, always
+from tests.backends.persistent_table import CASES, PAGED, SCRIPT, SHAPES, always_wins
 from tests.backends.pretend_gpu import pretend
 
 pytestmark = [
@@ -32,7 +32,7 @@ pytestmark = [
 def test_a_pass_matches_the_reference(case, monkeypatch):
     backend = pretend(monkeypatch, "fp16")
     launched = use_model(monkeypatch, blocks=5, shared_bytes=37_000)  # so that the slots go round
-    asked = always(monkeypatch, "persistent")
+    asked = always_wins(monkeypatch)
     persistent_table.check(case, backend)
     assert len(asked) == (2 if case.paged else 3)
     assert len(launched) == (len(SCRIPT) - 1 if case.paged else len(SHAPES))
@@ -81,7 +81,7 @@ def test_a_race_takes_only_a_kernel_that_is_right(case, is_wrong, monkeypatch, c
             op_table.assert_close(got, want, case, "fp16", "the last token")
         else:
             op_table.check(case, backend, [(9, 4)])
-    assert list(chosen.values()) == ([] if is_wrong else ["persistent on 2"])
+    assert list(chosen.values()) == ([] if is_wrong else ["a persistent kernel"])
     assert ("disagrees with the graph" in caplog.text) == is_wrong
     assert len(launched) == (1 if is_wrong else 2)
 

@@ -25,7 +25,7 @@ from crosslane.backends.cuda.paging import MAX_PICKS, step_size, step_sizes
 from crosslane.backends.cuda.persistent.kernel import Persistent
 from crosslane.backends.cuda.persistent.phases import UnsuitedError
 from crosslane.backends.cuda.persistent.resident import Home, order, unless_declined
-from crosslane.backends.cuda.racing import GRAPH, restoring, samples, soonest, soonest_right
+from crosslane.backends.cuda.racing import beats, restoring, sample, soonest
 from crosslane.backends.cuda.staging import MAX_SEQUENCES, Bucket, bucket_size, bucket_sizes
 from crosslane.backends.cuda.streams import Place, give_back, take_stream
 from crosslane.backends.cuda.suspension import suspension_of
@@ -34,6 +34,7 @@ from crosslane.errors import DeviceError
 from crosslane.program import Batch, Floats, Program, Rows, Step
 
 MAX_MAPPED = 1024  # tokens. Past that, a transfer takes long enough to be worth hiding.
+GRAPH = "one kernel for each op"
 # From PyTorch and the driver, and from Triton's compiler, its C build and its cache.
 FAILURES = (RuntimeError, TritonError, CalledProcessError, OSError)
 
@@ -155,24 +156,24 @@ class CudaLane(Lane):
 
     def _race(self, graph: Runner, kernel: Persistent, bucket: Bucket, port: int) -> Runner:
         """The graph of one kernel for each op, or the persistent kernel if that is sooner."""
-        ways: dict[str, Callable[[], Runner]] = {}
         if home := self.core.home:
-            ways[f"resident on {home.blocks}"] = partial(self._resident, kernel, home, bucket, port)
-        for blocks in [] if home else kernel.grids(bucket):
-            how = not self.paged, partial(kernel.launches, blocks=blocks)
-            ways[f"persistent on {blocks}"] = partial(self._capture, bucket, port, *how)
-        shape = f"pass {kernel.source.digest} {bucket.tokens}: {', '.join(ways)}"
-        runners = {GRAPH: graph}
-        if (way := str(choices(self._device).get(shape))) not in (GRAPH, *ways):
-            runners |= {way: make() for way, make in ways.items()}
-            vocabulary = self.table_sizes[0] if self.table_sizes else 1
+            name = f"a resident kernel on {home.blocks} SMs"
+            make = partial(self._resident, kernel, home, bucket, port)
+        else:
+            name = "a persistent kernel"
+            make = partial(self._capture, bucket, port, not self.paged, kernel.launches)
+        shape, rival = f"pass {kernel.source.digest} {bucket.tokens}: {name}", None
+        if (way := choices(self._device).get(shape)) not in (GRAPH, name):
+            rival, vocabulary = make(), self.table_sizes[0] if self.table_sizes else 1
             with self._on_borrowed_page():
-                way = soonest_right(runners, samples(bucket, self.max_length, vocabulary))
-            choices(self._device).set(shape, way)
+                wins = beats(rival, graph, sample(bucket, self.max_length, vocabulary))
+            choices(self._device).set(shape, way := name if wins else GRAPH)
         if not port:
-            log.info("%s runs batches of %d tokens as: %s", self._device, bucket.tokens, way)
-        winner = runners.get(way) or ways[way]()
-        return partial(unless_declined, winner, graph) if home and way != GRAPH else winner
+            log.info("%s runs batches of %d tokens as %s", self._device, bucket.tokens, way)
+        if way == GRAPH:
+            return graph
+        rival = rival or make()
+        return partial(unless_declined, rival, graph) if home else rival
 
     @contextmanager
     def _on_borrowed_page(self) -> Iterator[None]:

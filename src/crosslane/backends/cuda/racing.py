@@ -14,8 +14,6 @@ from crosslane.backends.cuda.staging import Bucket
 from crosslane.errors import DeviceError
 from crosslane.program import Batch, Floats, Step, Stretch
 
-GRAPH = "one kernel for each op"
-
 _ROUNDS = 15
 _MOST_APART = 0.05  # two 16-bit passes of a deep model, against the norm of the result
 
@@ -29,25 +27,21 @@ def soonest(runners: Mapping[str, Runner], batch: Batch, rows: Floats | None = N
     return min(times, key=lambda way: median(times[way]))
 
 
-def soonest_right(runners: Mapping[str, Runner], batches: Iterator[Batch]) -> str:
-    """Each is held to GRAPH on a new batch, so that none passes on what is left in the port."""
-    for way in runners.keys() - {GRAPH}:
-        batch = next(batches)
-        got, want = runners[way](batch, None)[0], runners[GRAPH](batch, None)[0]
-        if not np.linalg.norm(got - want) <= _MOST_APART * np.linalg.norm(want):
-            raise DeviceError(f"it disagrees with the graph at {batch.token_count} tokens")
-    return soonest(runners, next(batches))
+def beats(rival: Runner, graph: Runner, batch: Batch) -> bool:
+    """The rival goes first, so that it cannot pass on what the other left in the port."""
+    got, want = rival(batch, None)[0], graph(batch, None)[0]
+    if not np.linalg.norm(got - want) <= _MOST_APART * np.linalg.norm(want):
+        raise DeviceError(f"it disagrees with the graph at {batch.token_count} tokens")
+    return soonest({"graph": graph, "rival": rival}, batch) == "rival"
 
 
-def samples(bucket: Bucket, max_length: int, vocabulary: int) -> Iterator[Batch]:
+def sample(bucket: Bucket, max_length: int, vocabulary: int) -> Batch:
     """Random tokens that fill the bucket. A step's go to the start of page 0."""
-    random, length = np.random.default_rng(bucket.tokens), min(32, max_length)
-    while True:
-        ids = random.integers(vocabulary, size=bucket.tokens).tolist()
-        if isinstance(bucket, StepBucket):
-            yield Step.through([Stretch(ids[:max_length], 0, [0], 1)])
-        else:
-            yield Batch.of([ids[start : start + length] for start in range(0, len(ids), length)])
+    ids = np.random.default_rng(bucket.tokens).integers(vocabulary, size=bucket.tokens).tolist()
+    if isinstance(bucket, StepBucket):
+        return Step.through([Stretch(ids[:max_length], 0, [0], 1)])
+    length = min(32, max_length)
+    return Batch.of([ids[start : start + length] for start in range(0, len(ids), length)])
 
 
 @contextmanager

@@ -47,14 +47,15 @@ class Persistent:
             return None
         return cls(source, program.output.width, device)
 
-    def grids(self, bucket: Bucket) -> list[int]:
-        """The counts of blocks that are worth timing. Fewer pass a barrier sooner."""
+    def blocks(self, bucket: Bucket) -> int:
+        """A step needs every SM's bandwidth. A query gains nothing past a strip for each block."""
         every, tiles = multiprocessors(self._device), -(-bucket.tokens // self.source.tile_rows)
-        one_strip_each = tiles * self.source.narrowest // 8
-        return sorted({min(every, one_strip_each), every}) if every >= tiles else []
+        enough = every if isinstance(bucket, StepBucket) else tiles * self.source.narrowest // 8
+        return max(tiles, min(every, enough))
 
-    def launches(self, bucket: Bucket, source: Tensor, sink: Tensor, blocks: int) -> list[Launch]:
+    def launches(self, bucket: Bucket, source: Tensor, sink: Tensor) -> list[Launch]:
         """A forward pass, as `Lowered.launches` gives. Raises UnsuitedError."""
+        blocks = self.blocks(bucket)
         if not isinstance(bucket, StepBucket):
             return [self._launch(self._workspace.arguments(bucket, (source, sink)), blocks, False)]
         logits, notes = self._for_draws

@@ -24,7 +24,7 @@ MOST_TOKENS, MOST_STEP_TOKENS = 64, 2
 THREADS = 384
 
 _FEWEST_SLOTS, _MOST_SLOTS = 6, 32
-_BYTES_IN_FLIGHT = 2**16  # of weights, to one SM
+_BYTES_IN_FLIGHT = 2**15  # of weights, to one SM
 _MOST_IN_TILE = 2**14  # numbers of the residual stream, which are all in one block's registers
 _POINTERS = "out", "normed", "cache", "x", "weight", "bias", "gate", "residual", "gain", "shift"
 _PLACES = "tokens", "offsets", "tiles", "tiles_stride", "slots", "picks", "pages"

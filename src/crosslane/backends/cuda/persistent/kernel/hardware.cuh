@@ -129,12 +129,13 @@ struct Signal {
     asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(in_shared(this)) : "memory");
   }
 
-  // Arrives, and has the copy engine bring some bytes to shared memory.
+  // Arrives, and has the copy engine bring some bytes to shared memory. L2 drops them first.
   DEVICE void send(void* to, const void* from, int bytes) {
     asm volatile(
+        "{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
         "mbarrier.arrive.expect_tx.shared.b64 _, [%3], %2;"
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-            "r"(in_shared(to)),
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1], %2, [%3], policy;}" ::"r"(in_shared(to)),
         "l"(from), "r"(bytes), "r"(in_shared(this))
         : "memory");
   }
