@@ -155,7 +155,8 @@ def test_the_sample_file_is_embedded(cli, tiny):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["absent.csv"], "absent.csv: there is no such file"),
+        (["absent.csv"], "absent.csv: there is no such file; check the path\n"),
+        (["Some words."], "no such file; check the path, or give a text as --text"),
         (["in.csv", "--column", "body"], "in.csv, line 1: there is no column 'body'"),
         (["in.jsonl", "--column", "body"], "in.jsonl, line 1: there is no column 'body'"),
         (["in.parquet", "--id-column", "id"], "in.parquet: there is no column 'id'"),

@@ -84,7 +84,7 @@ def generate(
     if raw and system is not None:
         raise InputError("--system is for a chat, and --raw turns that off; leave one out")
     system = system and from_shell(system, "--system")
-    options = Options.checked(
+    options = _checked(
         *(max_tokens, temperature, top_k, top_p),
         *(repetition_penalty, presence_penalty, frequency_penalty, seed),
         stop=[from_shell(text, "--stop") for text in stop or ()],
@@ -114,6 +114,16 @@ def generate(
             tally = _write(pieces, out)
         report = _summary(tally, loaded, options)
     say(report)
+
+
+def _checked(*numbers: object, **others: object) -> Options:
+    """A number's error starts with its keyword, which here is a flag."""
+    try:
+        Options.checked(*numbers)
+    except InputError as error:
+        keyword, _, rest = str(error).partition(" ")
+        raise InputError(f"--{keyword.replace('_', '-')} {rest}") from None
+    return Options.checked(*numbers, **others)
 
 
 @dataclass
