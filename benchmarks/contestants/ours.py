@@ -38,7 +38,9 @@ class OpByOp(Crosslane):
     """With no persistent kernel, as on a GPU before Hopper."""
 
     def __init__(self, checkpoint: Checkpoint, device: str, precision: str) -> None:
-        with patch("crosslane.backends.cuda.backend.Persistent.of", return_value=None):
+        from crosslane.backends.cuda.persistent.phases import UnsuitedError
+
+        with patch("crosslane.backends.cuda.backend.Persistent.of", side_effect=UnsuitedError):
             super().__init__(checkpoint, device, precision)
 
 

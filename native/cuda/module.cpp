@@ -16,6 +16,7 @@ namespace nb = nanobind;
 namespace crosslane {
 NB_MODULE(_link, m) {
   nb::set_leak_warnings(false);
+  m.attr("LAUNCHES_OFFSET") = Stream::kLaunchesOffset;
   nb::enum_<Role>(m, "Role")
       .value("ONLINE", Role::online)
       .value("GATED", Role::gated)

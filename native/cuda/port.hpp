@@ -22,6 +22,8 @@ constexpr double kPacedPoll = 0.0002;  // seconds; well inside the shortest turn
 
 // The stream that a lane computes on. Whoever puts work on it holds `turn`.
 struct Stream {
+  static constexpr size_t kLaunchesOffset = 128;  // in the marker's page
+
   Stream(const std::string& library, Handle context, Handle handle, Role role,
          std::shared_ptr<Gate> gate, Handle marker)
       : driver(library),
@@ -29,13 +31,15 @@ struct Stream {
         handle(handle),
         role(role),
         gate(std::move(gate)),
-        offline_is_still(*reinterpret_cast<volatile uint32_t*>(marker)) {}
+        offline_is_still(*reinterpret_cast<volatile uint32_t*>(marker)),
+        online_launches(*reinterpret_cast<std::atomic<uint32_t>*>(marker + kLaunchesOffset)) {}
 
   const Driver driver;
   const Handle context, handle;
   const Role role;
   const std::shared_ptr<Gate> gate;
   volatile uint32_t& offline_is_still;
+  std::atomic<uint32_t>& online_launches;  // on this GPU; a resident kernel leaves for any
   std::recursive_mutex turn;
   std::atomic<int> in_flight = 0;
 };
@@ -106,6 +110,7 @@ class Port {
     const bool times_yield = hold.is_up() && gate.is_watched() && stream_->in_flight == 1;
     const Handle last = submit(graph, bytes_in, bytes_out);
     const double launched = now();
+    ++stream_->online_launches;
     if (times_yield) gate.note_yield(time_of_yield(last));
     cu_.await_event(last);
     const double ended = now() - (last == ended_ ? 0 : seconds(ended_, last));

@@ -5,6 +5,8 @@
 // launches it again. So no order is lost, and the kernel never has to ask before it leaves.
 #pragma once
 
+#include <unistd.h>
+
 #include "port.hpp"
 
 namespace crosslane {
@@ -15,6 +17,7 @@ struct Ring {
 
   std::atomic<uint64_t> orders[kOrders];  // each is its number << 32 | its port << 16 | its rows
   std::atomic<uint32_t> must_leave, idle_nanoseconds, stay_nanoseconds;
+  std::atomic<uint32_t> launches_before;    // Stream::online_launches, at its own launch
   alignas(128) std::atomic<uint32_t> done;  // the number of the last order
   std::atomic<uint32_t> has_left;
 };
@@ -32,6 +35,7 @@ class Residence {
   // `graph` launches the model's kernel. Returns nothing, and has run nothing, if the SMs are
   // another model's, or if some work wants the gate: it may be a guest's, in need of time slices.
   std::optional<Port::Times> run(Handle graph, uint16_t port, uint16_t rows) {
+    if (is_forked()) return {};
     std::unique_lock turn(stream_->turn, std::try_to_lock);
     if (!turn || is_broken_ || evictions_ || stream_->gate->page.is_wanted(now())) return {};
     const uint32_t waiting = posted_ - ring_.done;
@@ -47,6 +51,7 @@ class Residence {
 
   // Until `admit`, no order is taken. The kernel leaves once it has done those that it has.
   void evict() {
+    if (is_forked()) return;
     stream_->turn.lock();
     ++evictions_;
     try {
@@ -57,6 +62,7 @@ class Residence {
   }
 
   void admit() {
+    if (is_forked()) return;
     if (--evictions_ == 0) ring_.must_leave = 0;
     stream_->turn.unlock();
   }
@@ -68,6 +74,8 @@ class Residence {
  private:
   static constexpr double kCheckEvery = 0.001;  // seconds
 
+  // A child shares the ring with its parent, and must keep off it.
+  bool is_forked() const { return getpid() != process_; }
   bool is_done(uint32_t number) const { return int32_t(ring_.done - number) >= 0; }
 
   void await(uint32_t number) {
@@ -76,9 +84,8 @@ class Residence {
         if (is_broken_) throw std::runtime_error("the resident kernel has failed");
         if (ring_.has_left) {
           relaunch(number);
-        } else if (now() - checked > kCheckEvery) {  // a kernel that faults says nothing
-          Visit visit(*stream_);
-          stream_->driver.is_idle(stream_->handle);
+        } else if (now() - checked > kCheckEvery) {
+          check_on(number);
           checked = now();
         }
       }
@@ -88,18 +95,29 @@ class Residence {
     }
   }
 
+  // A kernel that faults says nothing.
+  void check_on(uint32_t number) {
+    const std::unique_lock turn(stream_->turn, std::try_to_lock);
+    if (!turn) return;
+    Visit visit(*stream_);
+    if (stream_->driver.is_idle(stream_->handle) && !ring_.has_left && !is_done(number)) {
+      throw std::runtime_error("the resident kernel has vanished");
+    }
+  }
+
   // Whoever has the turn for long has first seen every order done.
   void relaunch(uint32_t number) {
     const std::unique_lock turn(stream_->turn, std::try_to_lock);
     if (!turn || !ring_.has_left || is_done(number)) return;
     Visit visit(*stream_);
-    ring_.has_left = 0;
+    ring_.has_left = 0, ring_.launches_before = stream_->online_launches.load();
     stream_->driver.launch(tenant_, stream_->handle);
     ++launches_;
   }
 
   const std::shared_ptr<Stream> stream_;
   Ring& ring_;
+  const pid_t process_ = getpid();
   Handle tenant_ = 0;  // these three change only with the stream's turn
   uint32_t posted_ = 0;
   int evictions_ = 0;

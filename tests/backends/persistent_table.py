@@ -47,10 +47,21 @@ def pre_norm(b, rng):
     b.pool(norm(b, rng, x), Pooling.MEAN)
 
 
+def wide(width, inner, b, rng):
+    """A worker has several depths of a slot, and several columns of a norm."""
+    x = norm(b, rng, op_table.embed(b, rng, width))
+    b.pool(linear(b, rng, linear(b, rng, x, inner), 32), Pooling.MEAN)
+
+
 def decoder(width, heads, kv_heads, behind, b, rng):
     words = stored(rng, VOCABULARY + 7, width, scale=1)
     x = op_table.decoder_layers(b, rng, words, op_table.Format.F32, heads, kv_heads, behind)
     b.linear(b.rms_norm(b.pick(x), np.ones(width, np.float32), 1e-6), words)
+
+
+def wide_step(b, rng):
+    x = b.pick(b.lookup(stored(rng, VOCABULARY, 4352, scale=1)))
+    b.linear(b.rms_norm(x, np.ones(x.width, np.float32), 1e-6), stored(rng, 56, x.width))
 
 
 CASES = [
@@ -58,9 +69,12 @@ CASES = [
     Case("classifier", classifier, least_tolerance=2e-2),
     Case("pre-norm", pre_norm),
     Case("decoder", op_table.decoder_case),
+    Case("wide-384", partial(wide, 384, 416)),
+    Case("wide-800", partial(wide, 800, 832)),
 ]
 PAGED = [
     Case("paged", partial(decoder, 96, 4, 2, None), paged=True),
+    Case("paged-wide", wide_step, paged=True),
     Case("paged-window", partial(decoder, 64, 9, 1, 37), paged=True),
 ]
 

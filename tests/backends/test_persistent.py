@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+import crosslane
 from crosslane.backends import open_backends
 from tests.backends import op_table, persistent_table
 from tests.backends.persistent_table import CASES, PAGED, SHAPES, always_wins
@@ -123,12 +124,12 @@ def test_no_order_is_lost_while_it_comes_and_goes(resident):
     assert residence.orders > orders + 8
 
 
-def test_it_makes_way_for_work_that_wants_the_gate(resident):
+def test_it_takes_no_batch_while_some_work_wants_the_gate(resident):
     lane = resident()
     residence = lane.core.home.residence
     run(lane)
     orders = residence.orders
-    resident.gate.watching(lambda: (run(lane), until(lambda: not residence.is_occupied)))
+    resident.gate.watching(lambda: run(lane))
     assert residence.orders == orders
 
 
@@ -145,9 +146,41 @@ def test_models_take_turns_at_the_reserved_sms(resident):
         assert residence.orders == before + 1
 
 
-def test_closing_stops_it(resident):
-    lane = resident()
-    residence = lane.core.home.residence
-    run(lane)
+@pytest.mark.parametrize("cause", ["a guest", "a long batch", "closing"])
+def test_it_leaves_long_before_it_is_idle(cause, monkeypatch):
+    from crosslane.backends.cuda import suspension
+
+    for limit in ("IDLE_SECONDS", "STAY_SECONDS"):
+        monkeypatch.setattr(suspension, limit, 4.0)
+    always_wins(monkeypatch)
+    (backend,) = open_backends("cuda", "fp16", None, None, 0.123, True)  # a home of its own
+    lane = backend.compile(EMBEDDER.program(), 256)
+    lane.warm()
+    residence, began = lane.core.home.residence, time.monotonic()
+    until(lambda: run(lane) or residence.is_occupied)
+    {
+        "a guest": lambda: backend.gate.watching(lambda: None),
+        "a long batch": lambda: run(lane, (160,)),
+        "closing": lane.close,
+    }[cause]()
+    until(lambda: not residence.is_occupied)
+    assert time.monotonic() - began < suspension.IDLE_SECONDS
     lane.close()
-    assert not residence.is_occupied
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("settings", [{}, {"reserve": 0.35, "resident": True}])
+def test_minilm_is_the_same_as_on_the_cpu(settings, hub_model, monkeypatch, caplog):
+    always_wins(monkeypatch)
+    name = hub_model("sentence-transformers/all-MiniLM-L6-v2")
+    texts = ["An egg.", "How long do you boil an egg? " * 3, "Six minutes, for a soft yolk. " * 6]
+    crosslane.configure(**settings)
+    try:
+        with crosslane.load(name, "cuda") as model, crosslane.load(name, "cpu", "fp32") as oracle:
+            for text in texts:
+                assert model.embed([text])[0] @ oracle.embed([text])[0] >= 0.9999
+            home = model._deployment.lanes[0].core.home
+    finally:
+        crosslane.configure(reserve=None, resident=False)
+    assert not caplog.messages
+    assert bool(home and home.residence.orders) == bool(settings)

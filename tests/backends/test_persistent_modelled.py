@@ -12,6 +12,7 @@ import torch
 from crosslane.backends.cuda import lanes, racing
 from crosslane.backends.cuda.persistent import kernel
 from crosslane.backends.cuda.persistent.compiler import cubin
+from crosslane.backends.cuda.persistent.phases import UnsuitedError
 from crosslane.program import Step, Stretch
 from tests.backends import op_table, persistent_table
 from tests.backends.compiling import CASES as TABLE
@@ -31,7 +32,8 @@ pytestmark = [
 @pytest.mark.parametrize("case", CASES + PAGED, ids=lambda case: case.name)
 def test_a_pass_matches_the_reference(case, monkeypatch):
     backend = pretend(monkeypatch, "fp16")
-    launched = use_model(monkeypatch, blocks=5, shared_bytes=37_000)  # so that the slots go round
+    shared_bytes = 130_000 if "wide" in case.name else 37_000  # so that the slots go round
+    launched = use_model(monkeypatch, 5, shared_bytes)
     asked = always_wins(monkeypatch)
     persistent_table.check(case, backend)
     assert len(asked) == (2 if case.paged else 3)
@@ -47,18 +49,18 @@ def test_a_pass_matches_the_reference(case, monkeypatch):
         (TABLE["paged-decoder-q8_0"], "fp16", "quantized weights"),
     ],
 )
-def test_what_it_cannot_do_is_left_to_the_graph(case, precision, cause, monkeypatch, caplog):
+def test_what_it_cannot_do_is_left_to_the_graph(case, precision, cause, monkeypatch):
     use_model(monkeypatch, blocks=5)
-    with caplog.at_level("INFO", "crosslane"):
-        assert kernel_of(case.program(), precision) is None
-    assert cause in caplog.text
+    with pytest.raises(UnsuitedError, match=cause):
+        kernel_of(case.program(), precision)
 
 
 def test_a_user_s_kernel_is_not_passed_over(monkeypatch):
     use_model(monkeypatch, blocks=5)
     assert kernel_of(CASES[0].program(), "fp16")
     monkeypatch.setitem(kernel.registered, "mine", SimpleNamespace(op="linear"))
-    assert kernel_of(CASES[0].program(), "fp16") is None
+    with pytest.raises(UnsuitedError, match="a user's kernel"):
+        kernel_of(CASES[0].program(), "fp16")
 
 
 @pytest.mark.parametrize("case", [CASES[1], PAGED[0]], ids=lambda case: case.name)

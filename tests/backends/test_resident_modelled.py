@@ -2,11 +2,14 @@
 
 import ctypes
 import mmap
+import os
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -20,7 +23,7 @@ from crosslane.backends.cuda.link import Port
 from crosslane.backends.cuda.lowering import Span
 from crosslane.backends.cuda.memory import Budget
 from crosslane.backends.cuda.persistent.kernel import Persistent
-from crosslane.backends.cuda.persistent.resident import DeclinedError, Home, order
+from crosslane.backends.cuda.persistent.resident import DeclinedError, Home, once_settled, order
 from crosslane.backends.cuda.persistent.source import new_barrier
 from crosslane.backends.cuda.staging import Bucket, bucket_size
 from crosslane.preemption._gate import Gate
@@ -57,7 +60,9 @@ class Rig:
         stream = _link.Stream(driver, 0, 0, _link.Role.ONLINE, self.gate, ring + 2048)
         self.residence = _link.Residence(stream, ring, idle, stay)
         wanted_until = self.gate.page.address + self.gate.page.wanted_until_offset
-        self._home = Home(self.residence, None, 4, new_barrier(HOST), ring, wanted_until)
+        addresses = ring, wanted_until, ring + 2048 + _link.LAUNCHES_OFFSET
+        self._home = Home(self.residence, None, 4, new_barrier(HOST), addresses)
+        self.port = _link.Port(stream, 0, 0, 0, 0, 0)
 
     def tenant(self, is_faulty=False):
         """Returns what runs a batch of some lengths through a port, and checks it."""
@@ -155,6 +160,36 @@ def test_another_model_has_to_wait_until_it_has_left(rig):
     with rig.residence:
         rig.await_leaving()
     second()
+
+
+def test_it_leaves_for_any_other_online_batch(rig):
+    rig, graph = rig(), ctypes.CFUNCTYPE(None)(lambda: None)
+    rig.tenant()()
+    rig.port.run(ctypes.cast(graph, ctypes.c_void_p).value, 0, 0)
+    rig.await_leaving()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_forked_child_keeps_off_the_ring(rig):
+    rig = rig()
+    run = rig.tenant()
+    run()
+    if not (child := os.fork()):
+        try:
+            with suppress(DeclinedError):
+                run()
+            rig.residence.__enter__()
+        finally:
+            os._exit(0)
+    os.waitpid(child, 0)
+    run((7, 2))
+    assert (rig.residence.launches, rig.residence.orders) == (1, 2)
+
+
+def test_a_race_that_is_declined_is_held_later():
+    outcomes = [DeclinedError(), DeclinedError(), lambda *_: "resident"]
+    runner = once_settled(Mock(side_effect=outcomes), lambda *_: "graph")
+    assert [runner(None, None) for _ in range(3)] == ["graph", "resident", "resident"]
 
 
 def test_a_fault_is_an_error_and_ends_the_mode(rig):

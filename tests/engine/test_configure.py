@@ -78,11 +78,11 @@ def test_anything_is_a_size_or_a_clear_refusal(size):
 def test_resident_mode_needs_a_reserve(monkeypatch):
     monkeypatch.setattr(loading, "_reserve", None)
     monkeypatch.setattr(loading, "_resident", False)
-    with pytest.raises(InputError, match="set reserve too"):
+    with pytest.raises(InputError, match=r"set reserve, .* or resident=False"):
         crosslane.configure(resident=True)
     with pytest.raises(InputError, match="resident must be"):
         crosslane.configure(reserve=0.2, resident="yes")
     crosslane.configure(reserve=0.2, resident=True)
-    with pytest.raises(InputError, match="set reserve too"):
+    with pytest.raises(InputError, match=r"set reserve, .* or resident=False"):
         crosslane.configure(reserve=None)
     assert (loading._reserve, loading._resident) == (0.2, True)

@@ -69,7 +69,9 @@ def configure(
     if resident is not ...:
         resides = arguments.flag("resident", resident)
     if resides and share is None:
-        raise InputError("resident mode runs on reserved SMs; set reserve too, such as to 0.1")
+        raise InputError(
+            "resident mode runs on reserved SMs; set reserve, such as to 0.35, or resident=False"
+        )
     if offline_floor is not ...:
         set_floor(arguments.fraction("offline_floor", offline_floor, 0.01, 1))
     _gpu_memory, _reserve, _resident = memory, share, resides

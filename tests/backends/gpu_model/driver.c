@@ -3,7 +3,7 @@
 int status;  // of the stream
 
 int cuGraphLaunch(void (*graph)(void)) { return status ? status : (graph(), 0); }
-int cuStreamQuery(void) { return status; }
+int cuStreamQuery(void) { return status ? status : 600; }  // not ready
 
 int cuGetErrorString(int error, const char** text) {
   *text = "an illegal address";

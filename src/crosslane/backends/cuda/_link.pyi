@@ -3,6 +3,8 @@ from enum import Enum
 from crosslane.preemption._gate import Gate
 from crosslane.program import Ints
 
+LAUNCHES_OFFSET: int  # of the count of online launches, from the marker
+
 class Role(Enum):
     ONLINE = 0
     GATED = 1

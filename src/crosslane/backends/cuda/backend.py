@@ -29,12 +29,13 @@ from crosslane.backends.cuda.lowering import Lowered, Span, flops_per_row
 from crosslane.backends.cuda.memory import Block, budget_of
 from crosslane.backends.cuda.paging import StepBucket
 from crosslane.backends.cuda.persistent.kernel import Persistent
+from crosslane.backends.cuda.persistent.phases import UnsuitedError
 from crosslane.backends.cuda.staging import MAX_SEQUENCES, Bucket, bucket_size
 from crosslane.backends.cuda.streams import Place, setup_stream
 from crosslane.backends.cuda.suspension import suspension_of
 from crosslane.backends.cuda.tuning import setting
 from crosslane.preemption._gate import Gate
-from crosslane.program import Op, Program
+from crosslane.program import Op, Program, Rows
 from crosslane.program.splits import parts_of
 
 _MAX_TOKENS = 32768
@@ -143,17 +144,17 @@ class CudaBackend(Backend):
     def _online_core(self, program: Program, layout: Layout, block: Block) -> Core:
         """A persistent kernel needs its SMs all at once, so with `reserve` it keeps to those."""
         lowered, suspension = Lowered(program, layout, block), suspension_of(self._device)
-        persistent, home = Persistent.of(program, layout, lowered.weights, self._device), None
-        if self._reserve and persistent:
-            may_reside = self._resident and not program.paged
-            home = suspension.home(self._reserve) if may_reside else None
-            persistent = persistent if home else None
-        if self._resident and not (home or program.paged or program.form):
-            log.warning(
-                "resident mode is not for this model on %s: it needs a GPU from Hopper on, and "
-                "16-bit weights at most 1,024 wide",
-                self.device,
-            )
+        resides = self._resident and program.output.rows is Rows.SEQUENCES and not program.form
+        persistent = home = None
+        try:
+            if resides or not self._reserve:
+                kernel = Persistent.of(program, layout, lowered.weights, self._device)
+                if self._reserve and not (home := suspension.home(self._reserve)):
+                    raise UnsuitedError("a gate that the GPU cannot see")
+                persistent = kernel
+        except UnsuitedError as cause:
+            level, kind = (logging.WARNING, "resident") if resides else (logging.INFO, "persistent")
+            log.log(level, "this model has no %s kernel, because of %s", kind, cause)
         place = Place(self._device, urgent=True)
         return Core(lowered, *suspension.online_stream(), place, None, persistent, home)
 

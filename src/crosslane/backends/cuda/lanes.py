@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from subprocess import CalledProcessError
 
 import numpy as np
@@ -24,7 +24,13 @@ from crosslane.backends.cuda.memory import Block
 from crosslane.backends.cuda.paging import MAX_PICKS, step_size, step_sizes
 from crosslane.backends.cuda.persistent.kernel import Persistent
 from crosslane.backends.cuda.persistent.phases import UnsuitedError
-from crosslane.backends.cuda.persistent.resident import Home, order, unless_declined
+from crosslane.backends.cuda.persistent.resident import (
+    DeclinedError,
+    Home,
+    once_settled,
+    order,
+    unless_declined,
+)
 from crosslane.backends.cuda.racing import beats, restoring, sample, soonest
 from crosslane.backends.cuda.staging import MAX_SEQUENCES, Bucket, bucket_size, bucket_sizes
 from crosslane.backends.cuda.streams import Place, give_back, take_stream
@@ -86,6 +92,7 @@ class CudaLane(Lane):
             for port, copies in zip(self._ports, self._copying, strict=True)
         ]
         self._runners: dict[tuple[int, int], Runner] = {}
+        self._persistent = core.persistent if owns_stream else None
         self._tenant: int | None = None  # the graph that launches its resident kernel
         # Even an unfinished or a beaten one is kept: streams.py says what freeing it would do.
         self._graphs: list[torch.cuda.CUDAGraph] = []
@@ -126,13 +133,10 @@ class CudaLane(Lane):
 
     def _runner(self, size: int, port: int) -> Runner:
         if (size, port) not in self._runners:
-            bucket, persistent = self._bucket(size), self.core.persistent
+            bucket, kernel = self._bucket(size), self._persistent
             runner = self._fastest(bucket, port)
-            if persistent and self._owns_stream and size <= persistent.source.most_tokens:
-                try:
-                    runner = self._race(runner, persistent, bucket, port)
-                except (UnsuitedError, DeviceError) as cause:
-                    log.info("the persistent kernel is left out: %s", cause)
+            if kernel and size <= kernel.source.most_tokens:
+                runner = self._race(runner, kernel, bucket, port)
             self._runners[size, port] = runner
         return self._runners[size, port]
 
@@ -162,18 +166,31 @@ class CudaLane(Lane):
         else:
             name = "a persistent kernel"
             make = partial(self._capture, bucket, port, not self.paged, kernel.launches)
-        shape, rival = f"pass {kernel.source.digest} {bucket.tokens}: {name}", None
-        if (way := choices(self._device).get(shape)) not in (GRAPH, name):
-            rival, vocabulary = make(), self.table_sizes[0] if self.table_sizes else 1
-            with self._on_borrowed_page():
-                wins = beats(rival, graph, sample(bucket, self.max_length, vocabulary))
-            choices(self._device).set(shape, way := name if wins else GRAPH)
-        if not port:
-            log.info("%s runs batches of %d tokens as %s", self._device, bucket.tokens, way)
-        if way == GRAPH:
-            return graph
-        rival = rival or make()
-        return partial(unless_declined, rival, graph) if home else rival
+        shape = f"pass {kernel.source.digest} {bucket.tokens}: {name}"
+        make_once = cache(make)
+        batch = sample(bucket, self.max_length, self.table_sizes[0] if self.table_sizes else 1)
+
+        def settle() -> Runner:
+            try:
+                if (way := choices(self._device).get(shape)) not in (GRAPH, name):
+                    rival = make_once()
+                    with self._on_borrowed_page():
+                        way = name if beats(rival, graph, batch) else GRAPH
+                    choices(self._device).set(shape, way)
+                winner = graph if way == GRAPH else make_once()
+            except DeclinedError:
+                raise
+            except (UnsuitedError, DeviceError, *FAILURES) as cause:
+                log.warning("%s is left out: %s", name, str(cause).partition("\n")[0])
+                self._persistent = None
+                return graph
+            if not port:
+                log.info("%s runs batches of %d tokens as %s", self._device, bucket.tokens, way)
+                if home and way == GRAPH and bucket.tokens == self.padded(1):
+                    log.warning("%s is slower than a launch, and is not used; raise reserve", name)
+            return partial(unless_declined, winner, graph) if home and way == name else winner
+
+        return once_settled(settle, graph)
 
     @contextmanager
     def _on_borrowed_page(self) -> Iterator[None]:

@@ -14,13 +14,16 @@ from crosslane.backends.cuda.staging import Bucket
 from crosslane.errors import DeviceError
 from crosslane.program import Batch, Floats, Step, Stretch
 
-_ROUNDS = 15
-_MOST_APART = 0.05  # two 16-bit passes of a deep model, against the norm of the result
+_ROUNDS = 11
+# To catch a gross fault. Two bf16 passes of a deep model differ by some percent, and a lone logit
+# may be near zero.
+_MOST_APART, _LEAST_NORM = 0.05, 1.0
 
 
 def soonest(runners: Mapping[str, Runner], batch: Batch, rows: Floats | None = None) -> str:
     times: dict[str, list[float]] = {way: [] for way in runners}
     for way in [*runners] * _ROUNDS:
+        runners[way](batch, rows)  # a resident kernel has left for the other
         start = time.perf_counter()
         runners[way](batch, rows)
         times[way].append(time.perf_counter() - start)
@@ -30,7 +33,9 @@ def soonest(runners: Mapping[str, Runner], batch: Batch, rows: Floats | None = N
 def beats(rival: Runner, graph: Runner, batch: Batch) -> bool:
     """The rival goes first, so that it cannot pass on what the other left in the port."""
     got, want = rival(batch, None)[0], graph(batch, None)[0]
-    if not np.linalg.norm(got - want) <= _MOST_APART * np.linalg.norm(want):
+    if not np.linalg.norm(got - want) <= _MOST_APART * max(
+        float(np.linalg.norm(want)), _LEAST_NORM
+    ):
         raise DeviceError(f"it disagrees with the graph at {batch.token_count} tokens")
     return soonest({"graph": graph, "rival": rival}, batch) == "rival"
 

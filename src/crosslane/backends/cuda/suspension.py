@@ -92,13 +92,13 @@ class Suspension:
             stream, ring = torch.cuda.ExternalStream(handle, self._device), _address(page)
             turns = self._turns(stream, _link.Role.ONLINE)
             residence = _link.Residence(turns, ring, IDLE_SECONDS, STAY_SECONDS)
-            shared = self._driver.share(index, ring, PAGE_BYTES)
-            barrier = new_barrier(self._device)
-            wanted_until = self._addresses[0] + self.gate.page.wanted_until_offset
-            self._homes[reserve] = (
-                Home(residence, stream, blocks, barrier, shared, wanted_until),
-                page,
+            addresses = (
+                self._driver.share(index, ring, PAGE_BYTES),
+                self._addresses[0] + self.gate.page.wanted_until_offset,
+                self._addresses[1] + _link.LAUNCHES_OFFSET,
             )
+            home = Home(residence, stream, blocks, new_barrier(self._device), addresses)
+            self._homes[reserve] = home, page
         return self._homes[reserve][0]
 
     def slicing(self, precision: str) -> Slicing | None:

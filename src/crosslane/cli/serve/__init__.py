@@ -119,7 +119,7 @@ def _configure(
 ) -> None:
     """They are checked here too, so that an error names the flag."""
     if resident and reserve is None:
-        raise InputError("--resident runs on reserved SMs; add --reserve, such as 0.1")
+        raise InputError("--resident runs on reserved SMs; add --reserve, such as 0.35")
     configure(
         gpu_memory=... if memory is None else byte_count("--gpu-memory", memory),
         offline_floor=... if floor is None else fraction("--offline-floor", floor, 0.01, 1),

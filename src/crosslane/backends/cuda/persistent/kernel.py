@@ -1,6 +1,5 @@
 """A model's persistent kernel on a GPU, as launches."""
 
-import logging
 from functools import cache, cached_property, partial
 from typing import Self
 
@@ -22,8 +21,6 @@ from crosslane.backends.cuda.persistent.source import THREADS, Arguments, Source
 from crosslane.backends.cuda.staging import Bucket
 from crosslane.program import Program
 
-log = logging.getLogger("crosslane")
-
 
 class Persistent:
     """Nothing is compiled, and no memory is taken, until a launch is asked for."""
@@ -32,19 +29,14 @@ class Persistent:
         self.source, self._width, self._device = source, width, device
 
     @classmethod
-    def of(
-        cls, program: Program, layout: Layout, weights: Weights, device: torch.device
-    ) -> Self | None:
+    def of(cls, program: Program, layout: Layout, weights: Weights, device: torch.device) -> Self:
+        """Raises UnsuitedError."""
         if not (most_shared := capabilities.of(device).persistent_shared_bytes):
-            return None
-        try:
-            if not program.paged and any(each.op == "linear" for each in registered.values()):
-                raise UnsuitedError("a user's kernel, which may have to run")
-            phases = Phases(program, layout, weights).each
-            source = Source(phases, layout.dtype, program.paged, most_shared)
-        except UnsuitedError as cause:
-            log.info("the persistent kernel is not for this model, because of %s", cause)
-            return None
+            raise UnsuitedError("this kind of GPU")
+        if not program.paged and any(each.op == "linear" for each in registered.values()):
+            raise UnsuitedError("a user's kernel for linear")
+        phases = Phases(program, layout, weights).each
+        source = Source(phases, layout.dtype, program.paged, most_shared)
         return cls(source, program.output.width, device)
 
     def blocks(self, bucket: Bucket) -> int:
@@ -71,7 +63,7 @@ class Persistent:
         """Every batch is staged for this bucket, in one of the ports whose `ends` these are."""
         arguments = self._workspace.arguments(bucket, *ends)
         arguments.barrier = home.barrier.data_ptr()
-        arguments.ring, arguments.wanted_until = home.ring, home.wanted_until
+        arguments.ring, arguments.wanted_until, arguments.online_launches = home.addresses
         return self._launch(arguments, home.blocks, True)
 
     @cached_property

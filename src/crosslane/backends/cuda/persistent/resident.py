@@ -4,7 +4,10 @@
 for the whole device, as freeing memory does. So even a busy one leaves now and then.
 """
 
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache, partial
 
 import torch
 
@@ -26,8 +29,8 @@ class Home:
     stream: torch.cuda.Stream
     blocks: int
     barrier: torch.Tensor  # all that an idle kernel writes to, so that its model may be dropped
-    ring: int  # the addresses, on the GPU, of the ring and of the gate's word for guests
-    wanted_until: int
+    # On the GPU: of the ring, and of the words that change for a guest and for any other batch.
+    addresses: tuple[int, int, int]
 
 
 class DeclinedError(DeviceError):
@@ -48,3 +51,11 @@ def unless_declined(resident: Runner, graph: Runner, batch: Batch, rows: Floats 
         return resident(batch, rows)
     except DeclinedError:
         return graph(batch, rows)
+
+
+def once_settled(settle: Callable[[], Runner], graph: Runner) -> Runner:
+    """What `settle` gives. For as long as that is declined, it is tried again at each batch."""
+    with suppress(DeclinedError):
+        return settle()
+    settled = cache(settle)
+    return partial(unless_declined, lambda batch, rows: settled()(batch, rows), graph)

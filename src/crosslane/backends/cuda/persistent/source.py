@@ -41,7 +41,7 @@ class Arguments(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("phases", "barrier", "fields")),
         *((name, ctypes.c_void_p * 2) for name in ("sources", "sinks")),
-        *((name, ctypes.c_void_p) for name in ("ring", "wanted_until")),
+        *((name, ctypes.c_void_p) for name in ("ring", "wanted_until", "online_launches")),
         *((name, ctypes.c_int) for name in ("phase_count", "stage_count", "rows", "field_words")),
         *((name, ctypes.c_int) for name in _PLACES),
     )

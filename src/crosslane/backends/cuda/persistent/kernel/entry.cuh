@@ -10,7 +10,7 @@ struct Ring {
   static constexpr int kOrders = 4;
 
   u64 orders[kOrders];  // each is its number << 32 | its port << 16 | its rows
-  u32 must_leave, idle_nanoseconds, stay_nanoseconds;
+  u32 must_leave, idle_nanoseconds, stay_nanoseconds, launches_before;
   alignas(128) u32 done;  // the number of the last order
   u32 has_left;
 };
@@ -42,10 +42,11 @@ DEVICE void keep_pass(const Arguments& arguments, Keeper& keeper) {
 class Porter {
  public:
   DEVICE explicit Porter(const Arguments& arguments)
-      : ring_(*arguments.ring), wanted_until_(arguments.wanted_until) {}
+      : arguments_(arguments), ring_(*arguments.ring) {}
 
   DEVICE void begin() {
-    wanted_at_first_ = fresh(wanted_until_), done_ = fresh(&ring_.done);
+    wanted_at_first_ = fresh(arguments_.wanted_until), done_ = fresh(&ring_.done);
+    launches_before_ = fresh(&ring_.launches_before);
     idle_ = fresh(&ring_.idle_nanoseconds);
     deadline_ = nanoseconds() + fresh(&ring_.stay_nanoseconds);
   }
@@ -55,11 +56,13 @@ class Porter {
     constexpr int kLooks = 32;  // at the ring, for each at the other words: all cross the bus
     const u64 began = nanoseconds();
     if (has_served_ && began > deadline_) return 0;
-    for (u32 look = 1;; ++look) {
+    for (u32 look = 0;; ++look) {
       const u64 order = acquire_from_host(ring_.orders + (done_ + 1) % Ring::kOrders);
       if (order >> 32 == done_ + 1) return order;
       if (look % kLooks) continue;
-      if (fresh(&ring_.must_leave) || fresh(wanted_until_) != wanted_at_first_) return 0;
+      const bool is_in_the_way = (fresh(arguments_.wanted_until) != wanted_at_first_) |
+                                 (fresh(arguments_.online_launches) != launches_before_);
+      if (is_in_the_way | fresh(&ring_.must_leave)) return 0;
       if (const u64 time = nanoseconds(); time > deadline_ || time - began > idle_) return 0;
     }
   }
@@ -75,10 +78,10 @@ class Porter {
   }
 
  private:
+  const Arguments& arguments_;
   Ring& ring_;
-  const u64* const wanted_until_;
   u64 wanted_at_first_ = 0, deadline_ = 0;
-  u32 done_ = 0, idle_ = 0;
+  u32 done_ = 0, idle_ = 0, launches_before_ = 0;
   bool has_served_ = false;
 };
 

@@ -31,6 +31,7 @@ struct Arguments {
   float* sinks[2];
   Ring* ring;               // only in resident mode
   const u64* wanted_until;  // in the gate's page
+  const u32* online_launches;
   int phase_count, stage_count, rows, field_words;
   int tokens, offsets, tiles, tiles_stride, slots, picks, pages;  // where each is in the fields
 };
