@@ -46,6 +46,32 @@ def test_a_nan_with_a_full_payload_survives_rounding(kernels):
     assert np.isnan(result).all()
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("behind", [None, 20])
+@pytest.mark.parametrize("shift", [-4096, -100, -44, -32, 32, 44, 100, 4096])
+def test_attention_takes_scores_of_any_size(kernels, precision, behind, shift):
+    def write(builder, rng):
+        words = op_table.normal(rng, op_table.VOCABULARY, 96)
+        positions = np.zeros((op_table.MAX_LENGTH, 96), np.float32)
+        words[:, [0, 32]] = 0, 8
+        positions[40:70:3, 0] = shift  # is added to every score of these queries
+        qkv = builder.embed(words, positions, np.zeros((2, 96), np.float32))
+        builder.attention(qkv, 1, 1 / 8, behind=behind)
+
+    case = op_table.Case("shifted", write, least_tolerance=1e-6 * abs(shift))
+    op_table.check(case, CpuBackend(precision, 1, kernels), [(130, 41, 9)])
+
+
+def test_a_norm_keeps_a_residual_that_is_read_again(kernels):
+    def write(builder, rng):
+        x = op_table.embed(builder, rng, 50)
+        first = op_table.norm(builder, rng, op_table.linear(builder, rng, x, 50), x)
+        second = op_table.norm(builder, rng, first, x)
+        op_table.norm(builder, rng, op_table.norm(builder, rng, second, second), first)
+
+    op_table.check(op_table.Case("residuals", write), CpuBackend("fp32", 3, kernels))
+
+
 def test_int8_sums_do_not_saturate(kernels):
     x = np.float32(np.arange(64) > 0)  # all but one of its codes are 255
     signs = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1) * 2.0 - 1

@@ -1,9 +1,11 @@
 // Attention, one head of one sequence at a time, in f32 or bf16.
 //
 // The head's keys and values are repacked as weight panels, so that both products are the multiply
-// that Linear uses, on tiles where there are any. Queries go 32 at a time: their scores are then a
-// few KiB for a typical text, and the softmax reads them back from L1. Keys that none of the 32
-// sees are skipped.
+// that Linear uses, on tiles where there are any. Queries go 32 at a time, against one strip of
+// keys at a time, so their scores never leave L1. Keys that none of the 32 sees are skipped.
+//
+// A softmax subtracts each row's peak only to stay in range, and finding it takes a pass of its
+// own. So that is left out until a head's weights prove too large or too small.
 #pragma once
 
 #include "multiply.hpp"
@@ -11,8 +13,8 @@
 namespace crosslane::CROSSLANE_ISA {
 
 inline size_t attention_scratch(int max_length, int head_width) {
-  size_t keys = round_up(max_length, kWidthMultiple) + kBand;
-  return sizeof(float) * (2 * keys * (head_width + kBlockRows) + kBlockRows * head_width);
+  size_t keys = round_up(max_length, kWidthMultiple);
+  return sizeof(float) * (keys * (2 * head_width + kBlockRows) + kBlockRows * head_width);
 }
 
 template <Type type>
@@ -31,27 +33,31 @@ class Head {
         head_lines_(width_ * kSize / kLine),
         padded_length_(round_up(length, kKeyMultiple)),
         key_lines_(padded_length_ * kSize / kLine),
-        scores_step_(padded_length_ + kBand),  // off a power of two, for the cache's sake
         keys_(task.scratch),
         values_(keys_ + padded_length_ * width_ * kSize),
         queries_(values_ + padded_length_ * width_ * kSize, head_lines_, true),
-        weights_(queries_.data + kBlockRows * width_ * kSize, key_lines_, true),
-        scores_(reinterpret_cast<float*>(weights_.data + kBlockRows * padded_length_ * kSize)) {}
+        weights_(queries_.data + kBlockRows * width_ * kSize, key_lines_, true) {}
 
   void run() const {
     give_way(stop_);
     pack_keys();
     give_way(stop_);
     pack_values();
+    bool needs_peaks = false;
     for (int query = 0; query < length_; query += kBlockRows) {
       const int rows = least(kBlockRows, length_ - query);
-      float inverse_sums[kBlockRows];
-      const Span keys{seen_by(query).begin / kKeyMultiple * kKeyMultiple,
-                      seen_by(query + rows - 1).end};
-      score(query, rows, keys);
-      give_way(stop_);
-      softmax(query, rows, keys, inverse_sums);
-      mix(query, rows, keys, inverse_sums);
+      const Block block{
+          query,
+          rows,
+          {seen_by(query).begin / kKeyMultiple * kKeyMultiple, seen_by(query + rows - 1).end}};
+      float peaks[kBlockRows] = {}, sums[kBlockRows];
+      copy_queries(block);
+      if (!needs_peaks) {
+        weigh(block, peaks, sums);
+        needs_peaks = !are_moderate(sums, rows);
+      }
+      if (needs_peaks) find_peaks(block, peaks), weigh(block, peaks, sums);
+      mix(block, sums);
     }
   }
 
@@ -59,6 +65,18 @@ class Head {
   static constexpr int kSize = int(type);
   static constexpr int kKeyMultiple = kStrip > kLine / kSize ? kStrip : kLine / kSize;
   enum Part { kQuery, kKey, kValue };
+
+  struct Block {
+    int query, rows;
+    Span keys;
+  };
+
+  // Such sums leave half of the exponents for the values that their weights multiply.
+  static bool are_moderate(const float* sums, int rows) {
+    int count = 0;
+    for (int row = 0; row < rows; ++row) count += (sums[row] > 0x1p-60f) & (sums[row] < 0x1p60f);
+    return count == rows;
+  }
 
   Span seen_by(int query) const {
     return {query - least(query, step_.behind), least(length_, query + 1 + step_.ahead)};
@@ -106,87 +124,108 @@ class Head {
     }
   }
 
-  void score(int query, int rows, Span keys) const {
+  void copy_queries(const Block block) const {
     const Head h = *this;
     for (int offset = 0; offset < h.width_ * kSize; offset += sizeof(Floats)) {
-      for (int row = 0; row < rows; ++row) {
-        store(h.queries_[row].at(offset), load(h.source(kQuery, query + row, offset)));
+      for (int row = 0; row < block.rows; ++row) {
+        store(h.queries_[row].at(offset), load(h.source(kQuery, block.query + row, offset)));
       }
     }
-    Prefetcher none;
-    for (int key = keys.begin; key < keys.end; key += kStrip) {
+  }
+
+  void add_bias(const Block block, int key, float* scores) const {
+    const float inverse_scale = 1 / step_.scale;
+    const float* bias = step_.distance_bias + head_ * step_.bias_stride + (key - block.query);
+    for (int row = 0; row < block.rows; ++row, --bias, scores += kStrip) {
+      for (int i = 0; i < kStrip; i += kLanes) {
+        store(scores + i, load(scores + i) + load(bias + i) * inverse_scale);
+      }
+    }
+  }
+
+  void hide_unseen(const Block block, int key, float* scores) const {
+    const Head h = *this;
+    for (int row = 0; row < block.rows; ++row, scores += kStrip) {
+      const Span seen = h.seen_by(block.query + row);
+      for (int i = 0; i < kStrip; i += kLanes) {
+        const Words place = Words(kLaneIndex + (key + i - seen.begin));
+        store(scores + i, place < unsigned(seen.end - seen.begin) ? load(scores + i) : kUnseen);
+      }
+    }
+  }
+
+  // Calls `use(key, scores)` on each strip. The next is multiplied first, so that the two overlap.
+  CROSSLANE_INLINE void for_each_strip(const Block block, auto use) const {
+    alignas(kLine) float buffers[2][kBlockRows * kStrip];
+    const Span seen_by_all{seen_by(block.query + block.rows - 1).begin, seen_by(block.query).end};
+    auto scores_of = [&](int key) { return buffers[key / kStrip % 2]; };
+    auto score = [&](int key) {
       const byte* panel = keys_ + key / kStrip * head_lines_ * kPanelLine;
-      multiply<type>({queries_.data, queries_.band_step, panel, rows, head_lines_, scores_ + key,
-                      scores_step_},
-                     none, h.stop_);
+      multiply_near<type>({queries_.data, queries_.band_step, panel, block.rows, head_lines_,
+                           scores_of(key), kStrip},
+                          stop_);
+    };
+    const int end = round_up(block.keys.end, kKeyMultiple);
+    score(block.keys.begin);
+    for (int key = block.keys.begin; key < end; key += kStrip) {
+      if (key + kStrip < end) score(key + kStrip);
+      float* scores = scores_of(key);
+      if (step_.distance_bias) add_bias(block, key, scores);
+      if (key < seen_by_all.begin || key + kStrip > seen_by_all.end) hide_unseen(block, key, scores);
+      use(key, scores);
+    }
+  }
+
+  void find_peaks(const Block block, float* peaks) const {
+    Floats highest[kBlockRows];
+    for (Floats& each : highest) each = splat(kUnseen);
+    for_each_strip(block, [&](int, const float* scores) {
+      for (int row = 0; row < block.rows; ++row, scores += kStrip) {
+        highest[row] = max(highest[row], max(load(scores), load(scores + kLanes)));
+      }
+    });
+    for (int row = 0; row < block.rows; ++row) {
+      peaks[row] = max_of(highest[row]) * (step_.scale * kLog2E);
     }
   }
 
   // The weights are left unnormalized: dividing the much narrower result is cheaper.
-  void softmax(int query, int rows, Span keys, float* inverse_sums) const {
-    const Head h = *this;
-    const float scale = step_.scale * kLog2E, inverse_scale = 1 / step_.scale;
-    const int padded = round_up(keys.end, kKeyMultiple), whole = keys.end / kLanes * kLanes;
-
-    if (step_.distance_bias) {
-      for (int row = 0; row < rows; ++row) {
-        float* scores = h.scores_ + row * h.scores_step_;
-        const float* bias = step_.distance_bias + h.head_ * step_.bias_stride - (query + row);
-        for (int key = keys.begin; key < keys.end; key += kLanes) {
-          store(scores + key, load(scores + key) + load(bias + key) * inverse_scale);
+  void weigh(const Block block, const float* peaks, float* sums) const {
+    const Matrix weights = weights_;
+    const float scale = step_.scale * kLog2E;
+    Floats totals[kBlockRows];
+    CROSSLANE_UNROLL for (Floats& each : totals) each = Floats{};
+    for_each_strip(block, [&](int key, const float* scores) {
+      for (int band = 0; band < block.rows; band += kBand) {
+        Row to{weights[band].at(key * kSize), kTile};
+        const int end = least(band + kBand, block.rows);
+        for (int row = band; row < end; ++row, scores += kStrip, to.data += kLine) {
+          const Strip s{exp2_of_any<type>(load(scores) * scale - peaks[row]),
+                        exp2_of_any<type>(load(scores + kLanes) * scale - peaks[row])};
+          totals[row] += s.low + s.high;
+          to.write(type, 0, s);
         }
       }
-    }
-    if (step_.behind < length_ || step_.ahead < length_) {
-      for (int row = 0; row < rows; ++row) {
-        float* scores = h.scores_ + row * h.scores_step_;
-        const Span seen = seen_by(query + row);
-        for (int key = keys.begin; key < seen.begin; ++key) scores[key] = kUnseen;
-        for (int key = seen.end; key < keys.end; ++key) scores[key] = kUnseen;
-      }
-    }
-    float peaks[kBlockRows];
-    for (int row = 0; row < rows; ++row) {
-      float* scores = h.scores_ + row * h.scores_step_;
-      const Floats absent = splat(kUnseen);
-      Floats peak = absent;
-      for (int key = keys.begin; key < whole; key += kLanes) peak = max(peak, load(scores + key));
-      for (int key = whole; key < padded; key += kLanes) {
-        Floats masked = kLaneIndex < keys.end - key ? load(scores + key) : absent;
-        store(scores + key, masked);
-        peak = max(peak, masked);
-      }
-      peaks[row] = max_of(peak) * scale;
-    }
-    for (int row = 0; row < rows; ++row) {
-      const float* scores = h.scores_ + row * h.scores_step_;
-      const Row to = h.weights_[row];
-      const float peak = peaks[row];
-      Floats sum{};
-      for (int key = keys.begin; key < padded; key += kStrip) {
-        Strip s = load_strip(scores + key);
-        s = {exp2<type>(s.low * scale - peak), exp2<type>(s.high * scale - peak)};
-        sum += s.low + s.high;
-        to.write(type, key, s);
-      }
-      inverse_sums[row] = 1 / sum_of(sum);
-    }
+    });
+    for (int row = 0; row < block.rows; row += kLanes) store(sums + row, sums_of(totals + row));
   }
 
-  void mix(int query, int rows, Span keys, const float* inverse_sums) const {
+  void mix(const Block block, const float* sums) const {
     const Head h = *this;
     const Type out_type = step_.out.type;
-    alignas(kLine) float sums[kBlockRows * kStrip];
-    const int skipped = keys.begin * kSize / kLine, lines = ceil_div(keys.end * kSize, kLine) - skipped;
+    alignas(kLine) float mixed[kBlockRows * kStrip], inverses[kBlockRows];
+    for (int row = 0; row < block.rows; row += kLanes) store(inverses + row, 1 / load(sums + row));
+    const int skipped = block.keys.begin * kSize / kLine;
+    const int lines = ceil_div(block.keys.end * kSize, kLine) - skipped;
     const byte* weights = weights_.data + skipped * kTile;
-    Prefetcher none;
     for (int column = 0; column < h.width_; column += kStrip) {
       const byte* panel = values_ + (column / kStrip * key_lines_ + skipped) * kPanelLine;
-      multiply<type>({weights, weights_.band_step, panel, rows, lines, sums, kStrip}, none, h.stop_);
-      for (int row = 0; row < rows; ++row) {
-        Strip y = load_strip(sums + row * kStrip);
-        y = {y.low * inverse_sums[row], y.high * inverse_sums[row]};
-        h.out_[h.first_ + query + row].write(out_type, h.head_ * h.width_ + column, y);
+      multiply_near<type>({weights, weights_.band_step, panel, block.rows, lines, mixed, kStrip},
+                          h.stop_);
+      for (int row = 0; row < block.rows; ++row) {
+        Strip y = load_strip(mixed + row * kStrip);
+        y = {y.low * inverses[row], y.high * inverses[row]};
+        h.out_[h.first_ + block.query + row].write(out_type, h.head_ * h.width_ + column, y);
       }
     }
   }
@@ -195,10 +234,8 @@ class Head {
   const Stop* const stop_;
   const Matrix qkv_, out_;
   const int first_, length_, head_, width_, kv_head_, head_lines_, padded_length_, key_lines_;
-  const size_t scores_step_;
   byte *const keys_, *const values_;
   const Matrix queries_, weights_;
-  float* const scores_;
 };
 
 // Threads share the heads of all the sequences by cost, which grows with the square of the length.

@@ -43,6 +43,11 @@ CROSSLANE_INLINE Turn cos_sin(Floats angle) {
 template <Type type>
 CROSSLANE_INLINE Floats exp2(Floats x) {
 #if defined(__AVX512F__)
+  if constexpr (type != Type::f32) {  // scalef rounds down, so this saves a subtraction
+    const Floats f = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+    const Floats p = polynomial(f, 1.f, .695116825f, .227644822f, .0770671974f);
+    return _mm512_maskz_scalef_ps(0xffff, p, x);
+  }
   Floats f = _mm512_reduce_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
 #else
   x = max(splat(-127), x);
@@ -59,10 +64,18 @@ CROSSLANE_INLINE Floats exp2(Floats x) {
 #endif
 }
 
+template <Type type>
+CROSSLANE_INLINE Floats exp2_of_any(Floats x) {
+#if !defined(__AVX512F__)
+  x = min(splat(128), x);
+#endif
+  return exp2<type>(x);
+}
+
 // It must reach zero, since SiLU multiplies it by an x of any size.
 template <Type type>
 CROSSLANE_INLINE Floats sigmoid(Floats x) {
-  return 1 / (1 + exp2<type>(min(splat(128), x * -kLog2E)));
+  return 1 / (1 + exp2_of_any<type>(x * -kLog2E));
 }
 
 // GELU(x) = max(x, 0) - |x| Phi(-|x|), and log2 Phi(-|x|) is smooth enough for a short polynomial.

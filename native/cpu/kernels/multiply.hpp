@@ -139,7 +139,7 @@ void multiply_vectors(const Product& p, int first, int count, Prefetcher& shared
 //
 // Tile registers are not renamed, so a load cannot start early to hide a trip to L2. Each tile is
 // fetched into L1 two steps ahead instead. Those fetches help only when spread between multiplies.
-template <Type type, bool two_bands>
+template <Type type, bool two_bands, bool fetches>
 void multiply_tiles(const Product p, Prefetcher& shared) {
   const byte *x = p.x, *panel = p.panel;
   Prefetcher prefetcher = shared;
@@ -153,14 +153,14 @@ void multiply_tiles(const Product p, Prefetcher& shared) {
     if (two_bands) tiles::load<5>(x + p.band_step, kLine);
 
     tiles::multiply<type, 0, 4, 6>();
-    tiles::prefetch(panel + 2 * kPanelLine);
+    if (fetches) tiles::prefetch(panel + 2 * kPanelLine);
     tiles::multiply<type, 1, 4, 7>();
-    tiles::prefetch(x + 2 * kTile);
+    if (fetches) tiles::prefetch(x + 2 * kTile);
     if (two_bands) tiles::multiply<type, 2, 5, 6>();
-    tiles::prefetch(panel + 2 * kPanelLine + kTile);
+    if (fetches) tiles::prefetch(panel + 2 * kPanelLine + kTile);
     if (two_bands) {
       tiles::multiply<type, 3, 5, 7>();
-      tiles::prefetch(x + p.band_step + 2 * kTile);
+      if (fetches) tiles::prefetch(x + p.band_step + 2 * kTile);
     }
     prefetcher.step();
   }
@@ -172,13 +172,13 @@ void multiply_tiles(const Product p, Prefetcher& shared) {
 }
 #endif
 
-template <Type type, int panels = 1>
+template <Type type, int panels = 1, bool fetches = true>
 CROSSLANE_INLINE void multiply(const Product& p, Prefetcher& prefetcher, const Stop* stop) {
   if constexpr (kOnTiles<type>) {
 #if defined(CROSSLANE_TILES)
     give_way(stop);
-    if (p.rows > kBand) return multiply_tiles<type, true>(p, prefetcher);
-    multiply_tiles<type, false>(p, prefetcher);
+    if (p.rows > kBand) return multiply_tiles<type, true, fetches>(p, prefetcher);
+    multiply_tiles<type, false, fetches>(p, prefetcher);
 #endif
   } else {
     for (int band = 0; band < p.rows; band += kBand) {
@@ -192,6 +192,13 @@ CROSSLANE_INLINE void multiply(const Product& p, Prefetcher& prefetcher, const S
       }
     }
   }
+}
+
+// For operands that have just been written, and so need no fetching.
+template <Type type>
+CROSSLANE_INLINE void multiply_near(const Product& p, const Stop* stop) {
+  Prefetcher none;
+  multiply<type, 1, false>(p, none, stop);
 }
 
 }  // namespace crosslane::CROSSLANE_ISA

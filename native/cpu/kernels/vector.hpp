@@ -5,6 +5,7 @@
 #include <immintrin.h>
 #endif
 
+#include <type_traits>
 #include <utility>
 
 #include "../steps.hpp"
@@ -40,6 +41,8 @@ using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
+using UnsignedShorts = uint16_t __attribute__((vector_size(4 * kLanes)));
+using Codes = uint8_t __attribute__((vector_size(2 * kLanes)));
 constexpr auto kEachLane = std::make_integer_sequence<int, kLanes>();
 constexpr Ints kLaneIndex = []<int... lane>(std::integer_sequence<int, lane...>) {
   return Ints{lane...};
@@ -146,6 +149,21 @@ CROSSLANE_INLINE void transpose(Floats (&rows)[kLanes]) {
       next[2 * i + 1] = shuffle<zipped<1>>(rows[i], rows[i + kLanes / 2], kEachLane);
     }
     CROSSLANE_UNROLL for (int i = 0; i < kLanes; ++i) rows[i] = next[i];
+  }
+}
+
+// Lane i is the sum of `rows[i]`. It is a transpose that adds the two halves of each zip.
+template <int count = kLanes>
+CROSSLANE_INLINE Floats sums_of(const Floats* rows) {
+  if constexpr (count == 1) {
+    return rows[0];
+  } else {
+    Floats next[count / 2];
+    CROSSLANE_UNROLL for (int i = 0; i < count / 2; ++i) {
+      next[i] = shuffle<zipped<0>>(rows[i], rows[i + count / 2], kEachLane) +
+                shuffle<zipped<1>>(rows[i], rows[i + count / 2], kEachLane);
+    }
+    return sums_of<count / 2>(next);
   }
 }
 
