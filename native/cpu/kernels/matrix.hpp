@@ -20,6 +20,10 @@ struct Range {
   float low, step;
 };
 
+struct Extremes {
+  float lowest, highest;
+};
+
 struct Row {
   byte* data;
   size_t line_step;
@@ -64,38 +68,69 @@ CROSSLANE_INLINE Range& range_of(Row row, const Slot& slot) {
   return *reinterpret_cast<Range*>(row.at((slot.lines - 1) * kLine));
 }
 
-// Spread a row over the codes 0 to 255, with zero on a code. Against a symmetric scale this gains
-// up to a bit, and activations need it: their outliers mostly have one sign.
-inline void quantize(const float* x, Row row, const Slot& slot) {
-  const int width = slot.width;
-  Floats lowest{}, highest{}, nan{};
-  for (int column = 0; column < width; column += kStrip) {
-    Strip v = load_strip(x + column);
-    lowest = min(lowest, min(v.low, v.high));
-    highest = max(highest, max(v.low, v.high));
-    nan += (v.low + v.high) * 0;  // min and max lose a NaN, and it must reach the output
+// The extremes of a row, and of zero. As signed integers the bits of positive numbers order as the
+// numbers do, and as unsigned ones those of negative numbers. Both put a NaN on top.
+template <Type type>
+CROSSLANE_INLINE Extremes extremes_of(const Row x, int width) {
+  using Signed = std::conditional_t<type == Type::f32, Ints, Shorts>;
+  using Unsigned = std::conditional_t<type == Type::f32, Words, UnsignedShorts>;
+  auto larger = [](auto a, auto b) { return a > b ? a : b; };
+  Signed high{};
+  Unsigned low{};
+  for (int offset = 0; offset < width * int(type); offset += sizeof(Words)) {
+    high = larger(high, load<Signed>(x.at(offset)));
+    low = larger(low, load<Unsigned>(x.at(offset)));
   }
-  // 254.9 and 0.55 keep both ends inside the codes, however they round.
-  float below = max_of(-lowest), step = (below + max_of(highest) + 1e-30f) / 254.9f;
-  float inverse = 1 / step, zero = __builtin_floorf(below * inverse + .55f);
-  for (int column = 0; column < width; column += kStrip) {
-    Strip v = load_strip(x + column);
-    float shift = kRounder + zero;
-    store_low_bytes(row.at(column), {v.low * inverse + shift, v.high * inverse + shift});
+  Ints highest = Ints(high);
+  Words lowest = Words(low);
+  if (type == Type::bf16) {
+    highest = larger(highest << 16, highest & ~0xffff);
+    lowest = larger(lowest << 16, lowest & ~0xffff);
   }
-  range_of(row, slot) = {sum_of(nan) - zero * step, step};
+  lowest = larger(lowest, Words(splat(-0.f)));
+  return {reduce(Floats(lowest),
+                 [&](Floats a, Floats b) { return Floats(larger(Words(a), Words(b))); }),
+          reduce(Floats(highest),
+                 [&](Floats a, Floats b) { return Floats(larger(Ints(a), Ints(b))); })};
 }
 
-inline void write_outputs(const Outputs& out, const Group& group, int index, const float* x) {
+// Spread a row over the codes 0 to 255, with zero on a code. Against a symmetric scale this gains
+// up to a bit, and activations need it: their outliers mostly have one sign. A row in bf16
+// comes from the arena, so the `next` is fetched meanwhile.
+template <Type type>
+CROSSLANE_INLINE void quantize(const Row x, const Row row, const Slot& slot, const Row next) {
+  const int width = slot.width;
+  const auto [lowest, highest] = extremes_of<type>(x, width);
+  // 254.9 and 0.55 keep both ends inside the codes, however they round.
+  const float step = (highest - lowest + 1e-30f) / 254.9f, inverse = 1 / step;
+  const float zero = __builtin_floorf(-lowest * inverse + .55f), shift = kRounder + zero;
+  for (int column = 0; column < width; column += kStrip) {
+    if constexpr (type == Type::f32) {
+      const Strip v = x.read(type, column);
+      store_low_bytes(row.at(column), {v.low * inverse + shift, v.high * inverse + shift});
+    } else {
+      __builtin_prefetch(next.at(2 * column));
+      const Words pairs = load<Words>(x.at(2 * column));
+      const Words even = Words(Floats(pairs << 16) * inverse + shift);
+      const Words odd = Words(Floats(pairs & ~0xffff) * inverse + shift);
+      store(row.at(column), __builtin_convertvector(Shorts((even & 0xffff) | odd << 16), Codes));
+    }
+  }
+  range_of(row, slot) = {-zero * step, step};
+}
+
+// `x` may be one of the outputs itself.
+inline void write_outputs(const Outputs& out, const Group& group, int index, float* x) {
+  const Row from{reinterpret_cast<byte*>(x), kLine};
   for (int i = 0; i < out.count; ++i) {
     const Slot slot = out.slots[i];
-    Row row = Matrix(slot, group)[index];
+    const Row row = Matrix(slot, group)[index];
     if (slot.type == Type::i8) {
-      quantize(x, row, slot);
-      continue;
-    }
-    for (int column = 0; column < slot.width; column += kStrip) {
-      row.write(slot.type, column, load_strip(x + column));
+      quantize<Type::f32>(from, row, slot, from);
+    } else if (row.data != from.data) {
+      for (int column = 0; column < slot.width; column += kStrip) {
+        row.write(slot.type, column, load_strip(x + column));
+      }
     }
   }
 }
