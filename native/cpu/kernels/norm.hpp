@@ -13,7 +13,17 @@ inline void norm(const NormStep& step, const Task& task) {
   const float *weight = step.weight, *bias = step.bias;
   const float inverse_width = 1.f / width;
 
-  for_each_row(step.out, task, [&](int row, float* y) {
+  // A row is worked on where it belongs, if it has a place in plain f32.
+  Matrix rows(task.scratch, 0, false);
+  for (int i = 0; i < step.out.count; ++i) {
+    const Slot& slot = step.out.slots[i];
+    if (slot.type == Type::f32 && !slot.tiled) rows = Matrix(slot, task.group);
+  }
+
+  const auto [begin, end] = share(task.rows, task.part, task.parts);
+  for (int row = begin; row < end; ++row) {
+    give_way(task.stop);
+    float* y = reinterpret_cast<float*>(rows[row].data);
     const float* x = reinterpret_cast<const float*>(input[row].data);
     const float* added = reinterpret_cast<const float*>(residual[row].data);
     Floats sum{};
@@ -28,6 +38,12 @@ inline void norm(const NormStep& step, const Task& task) {
     Strip squares{};
     for (int i = 0; i < padded; i += kStrip) {
       Floats low = load(y + i) - mean, high = load(y + i + kLanes) - mean;
+      if (row + 1 < end) {  // this pass leaves the way to memory idle
+        for (int at = i; at < i + kStrip; at += kLine / sizeof(float)) {
+          __builtin_prefetch(input[row + 1].data + 4 * at);
+          __builtin_prefetch(residual[row + 1].data + 4 * at);
+        }
+      }
       squares = {squares.low + low * low, squares.high + high * high};
     }
     const float variance = sum_of(squares.low + squares.high) * inverse_width;
@@ -35,7 +51,8 @@ inline void norm(const NormStep& step, const Task& task) {
     for (int i = 0; i < padded; i += kLanes) {
       store(y + i, (load(y + i) - mean) * scale * load(weight + i) + load(bias + i));
     }
-  });
+    write_outputs(step.out, task.group, row, y);
+  }
 }
 
 }  // namespace crosslane::CROSSLANE_ISA

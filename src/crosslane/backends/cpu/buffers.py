@@ -16,6 +16,7 @@ from crosslane.program import (
     Join,
     Linear,
     Lookup,
+    Norm,
     Op,
     Program,
     Rows,
@@ -125,6 +126,20 @@ def choose_buffers(program: Program, types: Types, result: Buffer) -> list[Step]
         for op in program.ops
         for step in _steps(op, inputs[op], wanted[op.out] or [Buffer(op.out)], types)
     ]
+
+
+def choose_homes(steps: list[Step], result: Buffer) -> dict[Buffer, Buffer]:
+    """The buffer whose memory each one has. A Norm writes over a residual that it is last to read,
+    which saves a group's L2 a matrix."""
+    last_reader = {buffer: step for step in steps for buffer in step.inputs}
+    homes: dict[Buffer, Buffer] = {}
+    for step in steps:
+        homes |= {buffer: buffer for buffer in step.outputs}
+        if isinstance(step.op, Norm) and step.op.residual is not None:
+            residual, out = Buffer(step.op.residual), Buffer(step.op.out)
+            if last_reader[residual] is step and out in step.outputs and result not in (residual, out):
+                homes[out] = homes[residual]
+    return homes
 
 
 def _needs(op: Op, types: Types, paged: bool, fed: set[Value]) -> list[Buffer | Value]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from crosslane.backends.cpu import _native
 from crosslane.backends.cpu._native import LINE, NO_LIMIT, WIDTH_MULTIPLE, PackedWeight, Slot, Type
-from crosslane.backends.cpu.buffers import Buffer, Types, choose_buffers
+from crosslane.backends.cpu.buffers import Buffer, Types, choose_buffers, choose_homes
 from crosslane.backends.cpu.centring import centred
 from crosslane.backends.cpu.convs import in_shallow_parts
 from crosslane.backends.cpu.grouping import plan_items
@@ -56,11 +56,12 @@ def lower(program: Program, types: Types, forward: _native.Forward) -> None:
     )
     result = Buffer(program.output)
     steps = choose_buffers(program, types, result)
-    uses = [[*step.inputs, *step.outputs] for step in steps] + [[result]]
+    homes = choose_homes(steps, result)
+    uses = [[homes[b] for b in (*step.inputs, *step.outputs)] for step in steps] + [[result]]
     sizes = {buffer: buffer.token_bytes(program) for use in uses for buffer in use}
     is_outside = result.value.rows is Rows.PICKS
     offsets, row_bytes = plan_arena(uses, sizes | {result: 0} if is_outside else sizes)
-    slots = {b: Slot(b.type, b.tiled, b.width, b.lines, at, False) for b, at in offsets.items()}
+    slots = {b: Slot(b.type, b.tiled, b.width, b.lines, offsets[homes[b]], False) for b in homes}
     if is_outside:
         slots[result] = Slot(Type.F32, False, result.width, 4 * result.width // LINE, 0, True)
 
