@@ -24,21 +24,23 @@ class Team {
   // Every member calls this for steps 0, 1, 2 and so on. It returns once the step is done. While it
   // waits it calls `idle`, which returns whether it found a little work to do.
   void step(int index, int seat, auto work, auto idle) {
-    const int open = 2 * index, claimed = open + 1, done = open + 2;
     auto attempt = [&](int part) {
-      std::atomic<int>& state = parts_[part].state;
-      int expected = open;
-      if (state.load(std::memory_order_relaxed) != open) return;
-      if (!state.compare_exchange_strong(expected, claimed, std::memory_order_relaxed)) return;
+      auto& [claimed, done] = parts_[part];
+      int expected = index;
+      if (claimed.load(std::memory_order_relaxed) != index) return;
+      if (!claimed.compare_exchange_strong(expected, index + 1, std::memory_order_relaxed)) return;
       work(part);
-      state.store(done, std::memory_order_release);
+      done.store(index + 1, std::memory_order_release);
     };
 
     attempt(seat);
     const int seats = size();
-    for (int spins = 0; slowest() < done; ++spins) {
+    for (int spins = 0; slowest() <= index; ++spins) {
       if (spins == kSpinsBeforeTaking) {
-        for (int i = 1; i < seats; ++i) attempt((seat + i) % seats);
+        for (int i = 1; i < seats; ++i) {
+          const int part = (seat + i) % seats;
+          if (parts_[part].done.load(std::memory_order_relaxed) <= index) attempt(part);
+        }
       }
       if (idle()) continue;
       spins < kSpinsBeforeYield ? relax() : std::this_thread::yield();
@@ -48,15 +50,17 @@ class Team {
  private:
   static constexpr int kSpinsBeforeTaking = 64, kSpinsBeforeYield = 2000;
 
-  struct alignas(kUnshared) Part {
-    std::atomic<int> state = 0;
+  // Counts of steps. Every member watches the second, so a claim there would wait for them all.
+  struct Part {
+    alignas(kUnshared) std::atomic<int> claimed = 0;
+    alignas(kUnshared) std::atomic<int> done = 0;
   };
 
   // With no early exit, the cache misses overlap.
   int slowest() const {
     int least = INT32_MAX;
     for (const Part& part : parts_) {
-      least = std::min(least, part.state.load(std::memory_order_acquire));
+      least = std::min(least, part.done.load(std::memory_order_acquire));
     }
     return least;
   }
