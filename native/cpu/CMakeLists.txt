@@ -2,7 +2,7 @@ add_compile_options(-Wall -Wextra -Wno-psabi -ffp-contract=fast -fno-math-errno)
 
 find_package(Threads REQUIRED)
 add_library(crosslane_cpu STATIC forward.cpp isa.cpp lane.cpp memory.cpp offline_lane.cpp
-            offline_pool.cpp pack.cpp pack_blocks.cpp thread_pool.cpp threads.cpp)
+            offline_pool.cpp pack.cpp pack_blocks.cpp rounds.cpp thread_pool.cpp threads.cpp)
 target_link_libraries(crosslane_cpu PUBLIC Threads::Threads)
 
 # The kernels are one source, compiled once for each instruction set. isa.cpp picks at run time.

@@ -152,40 +152,17 @@ Group Forward::group_of(const Batch& batch, Sequences sequences, std::byte* aren
           batch.items + begin * item_bytes()};
 }
 
-void Forward::run_step(const Entry& entry, const Group& group, int part, int parts,
-                       const Seat& seat) const {
-  const Task task{group, int(count(entry.rows, group)), part, parts, seat.scratch, seat.stop};
+Task Forward::task_of(const Entry& entry, const Group& group, int part, int parts,
+                      const Seat& seat) {
+  return {group, int(count(entry.rows, group)), part, parts, seat.scratch, seat.stop};
+}
+
+void Forward::run(const Entry& entry, const Task& task) const {
   std::visit([&](const auto& step) { call(kernels_, step, task); }, entry.step);
 }
 
-Bytes Forward::next_weights(size_t first, const Group& group, int part, int parts) const {
-  for (size_t i = first; i < steps_.size(); ++i) {
-    if (auto* linear = as_multiply(steps_[i].step)) {
-      const int rows = count(steps_[i].rows, group);
-      return kernels_.linear_weights(*linear, {group, rows, part, parts, nullptr});
-    }
-  }
-  return {};
-}
-
-void Forward::run_in_team(const Group& group, Team& team, int member, const Seat& seat) const {
-  kernels_.enter();
-  // A query is bound by reading weights, so a thread that waits fetches its next ones into L2.
-  Bytes ahead{};
-  auto wait = [&] {
-    if (seat.stop) kernels_.give_way(seat.stop);
-    if (ahead.begin >= ahead.end) return false;
-    for (int i = 0; i < 16; ++i, ahead.begin += kLine) __builtin_prefetch(ahead.begin, 0, 2);
-    return true;
-  };
-  for (size_t i = 0; i < steps_.size(); ++i) {
-    if (i == 0 || as_multiply(steps_[i].step)) {
-      ahead = next_weights(i + 1, group, member, team.size());
-    }
-    auto work = [&](int part) { run_step(steps_[i], group, part, team.size(), seat); };
-    team.step(i, member, work, wait);
-  }
-  kernels_.leave();
+void Forward::run_whole(const Entry& entry, const Group& group, const Seat& seat) const {
+  run(entry, task_of(entry, group, 0, 1, seat));
 }
 
 void Forward::copy_result(const Group& group, float* out, const Stop* stop) const {
@@ -202,7 +179,7 @@ void Forward::copy_result(const Group& group, float* out, const Stop* stop) cons
 void Forward::run_alone(const Batch& batch, int sequence, const Group& group, int index,
                         const Seat& seat) const {
   const Group item = group_of(batch, {sequence, sequence + 1}, seat.arena + alone_offset_, nullptr);
-  for (int i = 0; i < items_.steps_alone; ++i) run_step(steps_[i], item, 0, 1, seat);
+  for (int i = 0; i < items_.steps_alone; ++i) run_whole(steps_[i], item, seat);
   for (const auto& [slot, rows] : items_.carried) {
     const Task task{group, int(count(rows, item)), 0, 1, seat.scratch, seat.stop};
     kernels_.items->carry(slot, item, index, task);
@@ -217,7 +194,7 @@ void Forward::run_group(const Batch& batch, Sequences sequences, const Seat& sea
   for (int i = 0; first && i < group.sequences; ++i) {
     run_alone(batch, sequences.begin + i, group, i, seat);
   }
-  for (size_t i = first; i < steps_.size(); ++i) run_step(steps_[i], group, 0, 1, seat);
+  for (size_t i = first; i < steps_.size(); ++i) run_whole(steps_[i], group, seat);
   const size_t rows_before = count_before(result_rows_, batch, sequences.begin);
   copy_result(group, out + rows_before * result_width_, seat.stop);
   kernels_.leave();

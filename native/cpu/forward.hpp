@@ -7,7 +7,6 @@
 
 #include "item_steps.hpp"
 #include "memory.hpp"
-#include "team.hpp"
 
 namespace crosslane {
 
@@ -111,8 +110,9 @@ class Forward {
 
   // `out` is the whole batch's result, here and below.
   Group group_of(const Batch& batch, Sequences sequences, std::byte* arena, float* out) const;
-  // One member's way through every step.
-  void run_in_team(const Group& group, Team& team, int member, const Seat& seat) const;
+  static Task task_of(const Entry& entry, const Group& group, int part, int parts,
+                      const Seat& seat);
+  void run(const Entry& entry, const Task& task) const;
   void copy_result(const Group& group, float* out, const Stop* stop = nullptr) const;
 
   // Take some sequences through every step on this thread.
@@ -122,10 +122,7 @@ class Forward {
   int group_tokens() const;
   void run_alone(const Batch& batch, int sequence, const Group& group, int index,
                  const Seat& seat) const;
-  void run_step(const Entry& entry, const Group& group, int part, int parts,
-                const Seat& seat) const;
-  // What a part will read in the first Linear or Conv from step `first` on.
-  Bytes next_weights(size_t first, const Group& group, int part, int parts) const;
+  void run_whole(const Entry& entry, const Group& group, const Seat& seat) const;
 
   const Kernels& kernels_;
   const int max_length_, step_tokens_;

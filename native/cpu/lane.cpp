@@ -11,6 +11,8 @@ namespace {
 
 // A team grows beyond a query's by one thread for this many rows.
 constexpr int kRowsPerSeat = 8;
+// With more, it may pay to share out a Linear's rows as well as its columns.
+constexpr size_t kMostQueryRows = 2 * kBlockRows;
 // Less than this in a step takes a thread about as long as hearing from the others.
 constexpr size_t kProductsPerSeat = 1 << 18;
 // The weights that a core can keep: the L2 of a Xeon with AMX.
@@ -25,6 +27,7 @@ Lane::Lane(std::shared_ptr<const Forward> forward, std::shared_ptr<ThreadPool> p
       gate_(std::move(gate)),
       seats_(forward_->make_seats(pool_->size(), working_)),
       query_seats_(count_query_seats()),
+      cached_rounds_(plan_cached_rounds()),
       drill_(make_drill()) {}
 
 // The fewest threads that get through the narrowest Linear as soon as all would. More would gain
@@ -55,24 +58,26 @@ int Lane::count_item_seats() const {
                             pool_->size());
 }
 
-std::shared_ptr<const Drill> Lane::make_drill() const {
-  const Kernels& kernels = forward_->kernels();
-  Drill drill{{}, kernels.exercise, [gate = gate_] { return gate->page.is_wanted(now()); }};
-  const Group group{};
+std::optional<Rounds> Lane::plan_cached_rounds() const {
   size_t bytes = 0;
-  for (int seat = 0; seat < query_seats_; ++seat) {
-    auto& weights = drill.weights.emplace_back();
-    for (const auto& entry : forward_->steps()) {
-      if (const LinearStep* linear = as_multiply(entry.step)) {
-        const int rows = std::max(entry.rows.each, kBand);
-        weights.push_back(
-            kernels.linear_weights(*linear, {group, rows, seat, query_seats_, nullptr}));
-        bytes += weights.back().end - weights.back().begin;
-      }
+  for (const auto& entry : forward_->steps()) {
+    if (const LinearStep* linear = as_multiply(entry.step)) {
+      const PackedWeight& weight = linear->weight;
+      bytes += weight.columns / forward_->kernels().panel_width * weight.panel_bytes;
     }
   }
-  const bool fits = bytes > 0 && bytes <= query_seats_ * kCachedBytes;
-  return fits ? std::make_shared<Drill>(std::move(drill)) : nullptr;
+  if (bytes == 0 || bytes > query_seats_ * kCachedBytes) return std::nullopt;
+  return Rounds::for_queries(*forward_, query_seats_);
+}
+
+std::shared_ptr<const Drill> Lane::make_drill() const {
+  if (!cached_rounds_) return nullptr;
+  auto is_off = [gate = gate_] { return gate->page.is_wanted(now()); };
+  Drill drill{{}, forward_->kernels().exercise, is_off};
+  for (int seat = 0; seat < query_seats_; ++seat) {
+    drill.weights.push_back(cached_rounds_->weights(seat));
+  }
+  return std::make_shared<Drill>(std::move(drill));
 }
 
 // A batch that goes to a team has under `max_length` or under a group's tokens for each thread, and
@@ -101,8 +106,12 @@ void Lane::run_as_team(const Batch& batch, float* out) {
   const Forward& forward = *forward_;
   const Group group = forward.group_of(batch, {0, batch.sequences}, seats_[0].arena, out);
   const int seats = std::clamp<int>(group.capacity / kRowsPerSeat, query_seats_, pool_->size());
+  const bool is_cached =
+      cached_rounds_ && seats == query_seats_ && group.capacity <= kMostQueryRows;
+  std::optional<Rounds> plain;
+  const Rounds& rounds = is_cached ? *cached_rounds_ : plain.emplace(forward, seats);
   Team team(seats);
-  pool_->run(seats, [&](int seat) { forward.run_in_team(group, team, seat, seats_[seat]); });
+  pool_->run(seats, [&](int seat) { rounds.run(group, team, seat, seats_[seat]); });
   forward.copy_result(group, out);
 }
 

@@ -6,10 +6,11 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "../gate/gate.hpp"
-#include "forward.hpp"
+#include "rounds.hpp"
 #include "thread_pool.hpp"
 
 namespace crosslane {
@@ -32,6 +33,7 @@ class Lane {
  private:
   int count_query_seats() const;
   int count_item_seats() const;
+  std::optional<Rounds> plan_cached_rounds() const;
   std::shared_ptr<const Drill> make_drill() const;
   void run_as_team(const Batch& batch, float* out);
   void run_in_groups(const Batch& batch, float* out);
@@ -42,6 +44,7 @@ class Lane {
   Memory working_;
   const std::vector<Seat> seats_;
   const int query_seats_;
+  const std::optional<Rounds> cached_rounds_;  // if a query's team can keep the weights
   const std::shared_ptr<const Drill> drill_;
 };
 

@@ -1,6 +1,7 @@
 #include "offline_lane.hpp"
 
 #include "../clock.hpp"
+#include "rounds.hpp"
 
 namespace crosslane {
 
@@ -30,13 +31,14 @@ Worked OfflineLane::run(const Batch& batch, float* out) {
 
 Worked OfflineLane::run_as_team(const Batch& batch, float* out) {
   const Group group = forward_->group_of(batch, {0, batch.sequences}, seats_[0].arena, out);
+  const Rounds rounds(*forward_, pool_->size());
   Team team(pool_->size());
   double started = 0;
   pool_->run(
       team.size(),
       [&](int member, int seat) {
         if (member == 0) started = now();
-        forward_->run_in_team(group, team, member, seats_[seat]);
+        rounds.run(group, team, member, seats_[seat]);
         if (member == 0) forward_->copy_result(group, out);
       },
       /*cuts_in=*/true);

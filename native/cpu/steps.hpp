@@ -204,6 +204,8 @@ struct Task {
   int part, parts;
   std::byte* scratch;
   const Stop* stop = nullptr;  // for offline work
+  bool by_columns = false;     // a Linear's parts each have every row, and come in order
+  bool has_read_x = false;     // in the task before, so it is in this thread's cache
 };
 
 struct Bytes {

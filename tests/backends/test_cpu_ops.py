@@ -1,5 +1,7 @@
 """The op table on every instruction set, and what the cpu back end promises beyond it."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -27,6 +29,18 @@ def test_a_result_depends_on_neither_its_batch_nor_the_threads(kernels, precisio
     for threads in (1, 2, 5, 16):
         lane = CpuBackend(precision, threads, kernels).compile(ENCODER.program())
         np.testing.assert_array_equal(lane.run(batch), want)
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("heads", [4, 5, 6])
+def test_a_query_gets_the_same_result_as_in_bulk(kernels, precision, heads):
+    # Some of these teams can share out whole heads, and so do not wait before attention.
+    case = op_table.Case("heads", partial(op_table.encoder_case, 192, heads))
+    batch = case.batch((16, 3, 20, 9, 33, 1, 30, 40))
+    want = CpuBackend(precision, 1, kernels).compile(case.program()).run(batch)
+    for threads in (2, 3, 4, 16):
+        lane = CpuBackend(precision, threads, kernels).compile(case.program())
+        np.testing.assert_array_equal(np.concatenate([*map(lane.run, batch.split(48, 3))]), want)
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)

@@ -239,6 +239,7 @@ class Head {
 };
 
 // Threads share the heads of all the sequences by cost, which grows with the square of the length.
+// If the parts divide the heads, each is a run of heads.
 inline void attention(const AttentionStep& step, const Task& task) {
   const int32_t* offsets = task.group.offsets;
   auto cost_of = [&](int sequence) {
@@ -249,11 +250,11 @@ inline void attention(const AttentionStep& step, const Task& task) {
   for (int sequence = 0; sequence < task.rows; ++sequence) total += cost_of(sequence) * step.heads;
   const int64_t begin = total * task.part / task.parts, end = total * (task.part + 1) / task.parts;
 
-  for (int sequence = 0; sequence < task.rows && before < end; ++sequence) {
-    const int first = offsets[sequence] - offsets[0];
-    const int length = offsets[sequence + 1] - offsets[sequence];
-    for (int head = 0; head < step.heads; ++head, before += cost_of(sequence)) {
+  for (int head = 0; head < step.heads && before < end; ++head) {
+    for (int sequence = 0; sequence < task.rows; before += cost_of(sequence++)) {
       if (before < begin || before >= end) continue;
+      const int first = offsets[sequence] - offsets[0];
+      const int length = offsets[sequence + 1] - offsets[sequence];
       if (step.qkv.type == Type::f32) Head<Type::f32>(step, task, first, length, head).run();
       if (step.qkv.type == Type::bf16) Head<Type::bf16>(step, task, first, length, head).run();
     }

@@ -144,6 +144,7 @@ struct Share {
 
 inline Share share_of(const LinearStep& step, const Task& task) {
   const int blocks = ceil_div(task.rows, kBlockRows), panels = step.weight.columns / kStrip;
+  if (task.by_columns) return {{0, blocks}, share(panels, task.part, task.parts)};
   const int row_parts = choose_row_parts(blocks, panels, task.parts);
   const int column_parts = task.parts / row_parts;
   // Panels seldom divide evenly. Narrowing layers give the odd ones to the other threads.

@@ -137,7 +137,11 @@ def choose_homes(steps: list[Step], result: Buffer) -> dict[Buffer, Buffer]:
         homes |= {buffer: buffer for buffer in step.outputs}
         if isinstance(step.op, Norm) and step.op.residual is not None:
             residual, out = Buffer(step.op.residual), Buffer(step.op.out)
-            if last_reader[residual] is step and out in step.outputs and result not in (residual, out):
+            if (
+                last_reader[residual] is step
+                and out in step.outputs
+                and result not in (residual, out)
+            ):
                 homes[out] = homes[residual]
     return homes
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache, partial
+from itertools import pairwise
 
 import numpy as np
 
@@ -58,6 +59,9 @@ def lower(program: Program, types: Types, forward: _native.Forward) -> None:
     steps = choose_buffers(program, types, result)
     homes = choose_homes(steps, result)
     uses = [[homes[b] for b in (*step.inputs, *step.outputs)] for step in steps] + [[result]]
+    for index, (before, step) in enumerate(pairwise(steps), 1):
+        if isinstance(step.op, Attention):  # a team may run the two with no wait between them
+            uses[index] += [homes[b] for b in before.inputs]
     sizes = {buffer: buffer.token_bytes(program) for use in uses for buffer in use}
     is_outside = result.value.rows is Rows.PICKS
     offsets, row_bytes = plan_arena(uses, sizes | {result: 0} if is_outside else sizes)
