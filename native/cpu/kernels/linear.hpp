@@ -13,6 +13,8 @@ namespace crosslane::CROSSLANE_ISA {
 constexpr int kResidentBlocks = 256 / kBlockRows;
 // Two panels and the next two must leave room in L2 for the rows.
 constexpr size_t kMostPairedBytes = 200 << 10;
+constexpr size_t kMostKeptBytes = 48 << 10;     // of a panel in L1
+constexpr size_t kMostFetchedBytes = 96 << 10;  // of x at once
 
 template <Type type, bool combines>
 CROSSLANE_INLINE void finish_rows(const LinearStep& step, const Task& task, const Matrix x,
@@ -85,12 +87,13 @@ inline const byte* panel_at(const LinearStep& step, size_t panel) {
 
 // The first `rows` rows of x by some panels, fetching ahead as far as `fetch_end`. Each block
 // goes to `finish(sums, first row, rows, panel)`.
-template <Type type>
+template <Type type, bool may_stream_x = false>
 CROSSLANE_INLINE void sweep(const LinearStep& step, const Task& task, const Matrix x, int rows,
                             Span panels, int fetch_end, auto finish) {
   const size_t bytes = step.weight.panel_bytes;
   const int lines = bytes / kPanelLine;
   const bool pairs = kTakesPairs<type> && rows > kBand && bytes <= kMostPairedBytes;
+  const bool streams_x = may_stream_x && rows > kBlockRows && bytes <= kMostKeptBytes;
   alignas(kLine) float sums[1 + kTakesPairs<type>][kBlockRows * kStrip];
 
   for (int panel = panels.begin, count; panel < panels.end; panel += count) {
@@ -102,7 +105,9 @@ CROSSLANE_INLINE void sweep(const LinearStep& step, const Task& task, const Matr
       const int height = least(kBlockRows, rows - row);
       const Product product{x[row].data, x.band_step, panel_at(step, panel), height, lines, sums[0],
                             kStrip,      bytes};
-      if (count == 1) {
+      if (streams_x) {
+        multiply<type, 1, Feeding::panel>(product, prefetcher, task.stop);
+      } else if (count == 1) {
         multiply<type>(product, prefetcher, task.stop);
       } else if constexpr (kTakesPairs<type>) {
         multiply<type, 2>(product, prefetcher, task.stop);
@@ -112,16 +117,27 @@ CROSSLANE_INLINE void sweep(const LinearStep& step, const Task& task, const Matr
   }
 }
 
+// A query's rows are in the caches of the threads that made them. Asking for them all at once
+// overlaps the waits, and each part starts at another place, so that they do not queue for a line.
+CROSSLANE_INLINE void fetch_band(const Matrix& x, const Task& task) {
+  const size_t start = share(x.band_step / kTile, task.part, task.parts).begin * kTile;
+  for (size_t at = start; at < x.band_step; at += kLine) __builtin_prefetch(x.data + at, 0, 2);
+  for (size_t at = 0; at < start; at += kLine) __builtin_prefetch(x.data + at, 0, 2);
+}
+
 template <Type type>
 void linear_block(const LinearStep& step, const Task& task, Span rows, Span panels) {
   const Matrix x(step.x, task.group), out(step.out, task.group);
   Matrix piece = x;
   piece.data = x[rows.begin].data;
+  const bool is_query = task.parts > 1 && task.rows <= kBand && x.band_step <= kMostFetchedBytes;
+  if (kOnTiles<type> && is_query && !task.has_read_x) fetch_band(x, task);
   // After the last panel come another thread's or, for a thread on its own, the next Linear's.
-  sweep<type>(step, task, piece, rows.end - rows.begin, panels, panels.end + (task.parts == 1),
-              [&](const float* sums, int row, int height, int panel) {
-                finish<type>(step, task, x, out, sums, rows.begin + row, height, panel);
-              });
+  sweep<type, kOnTiles<type>>(
+      step, task, piece, rows.end - rows.begin, panels, panels.end + (task.parts == 1),
+      [&](const float* sums, int row, int height, int panel) {
+        finish<type>(step, task, x, out, sums, rows.begin + row, height, panel);
+      });
 }
 
 // Threads form a grid over rows and panels. For a query that is one row of threads, and each gets

@@ -27,6 +27,13 @@ struct Prefetcher {
   }
 };
 
+// How tiles get their operands into L1.
+enum class Feeding {
+  none,   // they have just been written
+  both,   // each is fetched ahead
+  panel,  // it is fetched ahead, and serves many blocks of x, which pass by without evicting it
+};
+
 struct Product {
   const byte* x;  // the first line of the first row, which starts a band
   size_t band_step;
@@ -137,30 +144,32 @@ void multiply_vectors(const Product& p, int first, int count, Prefetcher& shared
 #if defined(CROSSLANE_TILES)
 // Tiles 0 to 3 are the sums, 4 and 5 the two bands of x, and 6 and 7 the halves of the panel.
 //
-// Tile registers are not renamed, so a load cannot start early to hide a trip to L2. Each tile is
+// Tile registers are not renamed, so a load cannot start early to hide a trip to L2. A tile is
 // fetched into L1 two steps ahead instead. Those fetches help only when spread between multiplies.
-template <Type type, bool two_bands, bool fetches>
+template <Type type, bool two_bands, Feeding feeding>
 void multiply_tiles(const Product p, Prefetcher& shared) {
+  constexpr bool fetches_panel = feeding != Feeding::none, fetches_x = feeding == Feeding::both;
+  constexpr bool streams_x = feeding == Feeding::panel;
   const byte *x = p.x, *panel = p.panel;
   Prefetcher prefetcher = shared;
 
   tiles::zero<0>(), tiles::zero<1>();
   if (two_bands) tiles::zero<2>(), tiles::zero<3>();
   for (int line = 0; line < p.lines; ++line, x += kTile, panel += kPanelLine) {
-    tiles::load<4>(x, kLine);
+    tiles::load<4, streams_x>(x, kLine);
     tiles::load<6>(panel, kPanelWord);
     tiles::load<7>(panel + kLine, kPanelWord);
-    if (two_bands) tiles::load<5>(x + p.band_step, kLine);
+    if (two_bands) tiles::load<5, streams_x>(x + p.band_step, kLine);
 
     tiles::multiply<type, 0, 4, 6>();
-    if (fetches) tiles::prefetch(panel + 2 * kPanelLine);
+    if (fetches_panel) tiles::prefetch(panel + 2 * kPanelLine);
     tiles::multiply<type, 1, 4, 7>();
-    if (fetches) tiles::prefetch(x + 2 * kTile);
+    if (fetches_x) tiles::prefetch(x + 2 * kTile);
     if (two_bands) tiles::multiply<type, 2, 5, 6>();
-    if (fetches) tiles::prefetch(panel + 2 * kPanelLine + kTile);
+    if (fetches_panel) tiles::prefetch(panel + 2 * kPanelLine + kTile);
     if (two_bands) {
       tiles::multiply<type, 3, 5, 7>();
-      if (fetches) tiles::prefetch(x + p.band_step + 2 * kTile);
+      if (fetches_x) tiles::prefetch(x + p.band_step + 2 * kTile);
     }
     prefetcher.step();
   }
@@ -172,13 +181,13 @@ void multiply_tiles(const Product p, Prefetcher& shared) {
 }
 #endif
 
-template <Type type, int panels = 1, bool fetches = true>
+template <Type type, int panels = 1, Feeding feeding = Feeding::both>
 CROSSLANE_INLINE void multiply(const Product& p, Prefetcher& prefetcher, const Stop* stop) {
   if constexpr (kOnTiles<type>) {
 #if defined(CROSSLANE_TILES)
     give_way(stop);
-    if (p.rows > kBand) return multiply_tiles<type, true, fetches>(p, prefetcher);
-    multiply_tiles<type, false, fetches>(p, prefetcher);
+    if (p.rows > kBand) return multiply_tiles<type, true, feeding>(p, prefetcher);
+    multiply_tiles<type, false, feeding>(p, prefetcher);
 #endif
   } else {
     for (int band = 0; band < p.rows; band += kBand) {
@@ -194,11 +203,10 @@ CROSSLANE_INLINE void multiply(const Product& p, Prefetcher& prefetcher, const S
   }
 }
 
-// For operands that have just been written, and so need no fetching.
 template <Type type>
 CROSSLANE_INLINE void multiply_near(const Product& p, const Stop* stop) {
   Prefetcher none;
-  multiply<type, 1, false>(p, none, stop);
+  multiply<type, 1, Feeding::none>(p, none, stop);
 }
 
 }  // namespace crosslane::CROSSLANE_ISA

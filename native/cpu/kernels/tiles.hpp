@@ -38,9 +38,14 @@ CROSSLANE_INLINE void zero() {
   asm volatile("tilezero %%tmm%c0" : : "i"(t));
 }
 
-template <int t>
+// What is streamed is not kept in L1.
+template <int t, bool streams = false>
 CROSSLANE_INLINE void load(const void* from, size_t stride) {
-  asm volatile("tileloadd (%0,%1,1), %%tmm%c2" : : "r"(from), "r"(stride), "i"(t) : "memory");
+  if constexpr (streams) {
+    asm volatile("tileloaddt1 (%0,%1,1), %%tmm%c2" : : "r"(from), "r"(stride), "i"(t) : "memory");
+  } else {
+    asm volatile("tileloadd (%0,%1,1), %%tmm%c2" : : "r"(from), "r"(stride), "i"(t) : "memory");
+  }
 }
 
 template <int t>
@@ -93,7 +98,7 @@ void zero() {
   __builtin_memset(rows_of(t), 0, kBand * kLine);
 }
 
-template <int t>
+template <int t, bool streams = false>
 void load(const void* from, size_t stride) {
   for (int row = 0; row < kBand; ++row) {
     __builtin_memcpy(rows_of(t) + row, static_cast<const byte*>(from) + row * stride, kLine);
