@@ -111,7 +111,8 @@ void Lane::run_as_team(const Batch& batch, float* out) {
   std::optional<Rounds> plain;
   const Rounds& rounds = is_cached ? *cached_rounds_ : plain.emplace(forward, seats);
   Team team(seats);
-  pool_->run(seats, [&](int seat) { rounds.run(group, team, seat, seats_[seat]); });
+  auto job = [&](int seat) { rounds.run(group, team, seat, seats_[seat]); };
+  pool_->run(seats, job, /*fills_caches=*/is_cached);
   forward.copy_result(group, out);
 }
 

@@ -16,6 +16,7 @@ namespace {
 constexpr double kSpinTime = 300e-6;
 constexpr double kTurnSpinTime = 2e-3;
 constexpr double kAcceptTime = 20e-6;  // within which a thread that is standing by takes a job
+constexpr double kWakeTime = 150e-6;   // and one that is asleep
 constexpr int kLinesAtOnce = 64;       // of a drill, between two looks for a job
 constexpr int kLooksBetweenYields = 32;
 
@@ -49,10 +50,12 @@ class alignas(kUnshared) Worker {
     thread_.join();
   }
 
-  void offer(const ThreadPool::Job& job) {
-    job_ = &job;
+  void offer(const ThreadPool::Job& job, int seat) {
+    job_ = &job, seat_ = seat;
     signal(kOffered);
   }
+
+  bool is_awake() const { return !asleep_; }
 
   // Take back an offer that is still open after `patience`, or else wait for the job to end.
   // Returns whether the job was run.
@@ -117,7 +120,7 @@ class alignas(kUnshared) Worker {
       await_signal(seat);
       State seen = kOffered;
       if (state_.compare_exchange_strong(seen, kWorking)) {
-        (*job_)(seat);
+        (*job_)(seat_);
         state_.store(kIdle, std::memory_order_release);
       } else if (seen == kQuit) {
         return;
@@ -128,6 +131,7 @@ class alignas(kUnshared) Worker {
   std::atomic<State> state_ = kIdle;
   std::atomic<bool> asleep_ = false;
   const ThreadPool::Job* job_ = nullptr;
+  int seat_ = 0;
   std::mutex mutex_;
   std::condition_variable wake_;
   Standby& standby_;
@@ -163,7 +167,7 @@ void ThreadPool::stand_by(double seconds, std::shared_ptr<const Drill> drill) {
   standby.until = now() + seconds;
 }
 
-void ThreadPool::run(int seats, const Job& job) {
+void ThreadPool::run(int seats, const Job& job, bool fills_caches) {
   Crew& crew = crew_.get();
 
   // The caller sits in for the thread that is pinned where it runs, so the two never compete.
@@ -172,19 +176,32 @@ void ThreadPool::run(int seats, const Job& job) {
       pinned ? std::find(cpus_.begin(), cpus_.end(), current_cpu()) - cpus_.begin() : 0;
   const int own = std::min(here, seats - 1);
 
-  // From any other CPU, it leaves even that seat to a thread that has the weights in its cache.
-  const bool yields_seat = here >= seats && crew.standby.current();
-
   crew.workers.resize(size_);
+  auto start = [&](int index) -> Worker& {
+    auto& worker = crew.workers[index];
+    if (!worker) {
+      worker =
+          std::make_unique<Worker>(index, pinned ? std::vector{cpus_[index]} : cpus_, crew.standby);
+    }
+    return *worker;
+  };
+
+  // It leaves even that seat to a deputy that can keep the weights in its cache: one that has been
+  // standing by on another CPU, or a spare one when jobs come back to back.
+  const bool stands_by = bool(crew.standby.current());
+  const Worker* mate = seats > 1 ? crew.workers[own ? 0 : 1].get() : nullptr;
+  const bool uses_spare = fills_caches && pinned && seats < size_ && mate && mate->is_awake();
+  const bool has_deputy = stands_by ? here >= seats : uses_spare;
+  Worker* deputy = has_deputy ? &start(here >= seats ? own : seats) : nullptr;
+
   for (int seat = 0; seat < seats; ++seat) {
-    if ((seat == own && !yields_seat) || crew.workers[seat]) continue;
-    const auto& cpus = pinned ? std::vector{cpus_[seat]} : cpus_;
-    crew.workers[seat] = std::make_unique<Worker>(seat, cpus, crew.standby);
+    if (seat != own) start(seat);
   }
+  if (deputy) deputy->offer(job, own);
   for (int seat = 0; seat < seats; ++seat) {
-    if (seat != own || yields_seat) crew.workers[seat]->offer(job);
+    if (seat != own) crew.workers[seat]->offer(job, seat);
   }
-  if (!yields_seat || !crew.workers[own]->withdraw(kAcceptTime)) job(own);
+  if (!deputy || !deputy->withdraw(stands_by ? kAcceptTime : kWakeTime)) job(own);
   for (int seat = 0; seat < seats; ++seat) {
     if (seat != own) crew.workers[seat]->withdraw();
   }

@@ -47,7 +47,10 @@ class ThreadPool {
   // Offer `job` to seats 0 to `seats` - 1. The caller takes one seat itself, and never waits for a
   // sleeping thread: one that wakes after the caller has finished does not run the job at all. So
   // a job must get done whichever seats turn up. The caller holds the turn.
-  void run(int seats, const Job& job);
+  //
+  // A job `fills_caches` if what the caller does between two would evict its seat's weights. A
+  // spare thread may then have that seat, and is given a moment to wake while the others work.
+  void run(int seats, const Job& job, bool fills_caches = false);
 
   // For so long, threads that would sleep after a job go through the drill instead.
   void stand_by(double seconds, std::shared_ptr<const Drill> drill);

@@ -152,6 +152,18 @@ def test_callers_share_lanes_and_a_pool():
         np.testing.assert_array_equal(result, expected)
 
 
+def test_a_spare_thread_takes_the_callers_seat_and_then_sleeps(monkeypatch):
+    cpus = (topology.allowed_cpus() * 16)[:16]
+    monkeypatch.setattr(topology, "allowed_cpus", lambda *_: cpus)  # so that the pool is pinned
+    before, batch = thread_ids(), ENCODER.batch((16,))
+    lane = CpuBackend("fp32", 16).compile(ENCODER.program())
+    want, team = lane.run(batch), thread_ids() - before
+    for got in [lane.run(batch) for _ in range(200)]:
+        np.testing.assert_array_equal(got, want)
+    assert len(thread_ids() - before) > len(team)
+    wait_until_asleep(thread_ids() - before)
+
+
 def test_the_callers_floating_point_mode_is_left_alone():
     CpuBackend("fp32", 1).compile(ENCODER.program()).run(ENCODER.batch((4,)))
     assert (np.float32(1e-30) * np.float32(1e-10)).view(np.uint32) != 0
