@@ -4,7 +4,7 @@ A program takes one head of one tile of queries from the staged list, and walks 
 keys. The grid is fixed and strides over the list. Heads vary fastest, so that programs that run
 together read neighbouring bytes of the same rows. Texts are short, so keys go only 32 at a time:
 that wastes little at a sequence's end, and keeps three loads in flight. With a window, the walk
-covers only the keys that some query of the tile can see.
+covers only the keys that some query of the tile can see. The last tiles go first, as in norm.py.
 """
 
 import math
@@ -59,7 +59,9 @@ def _attention(
     if KV_WIDTH < WIDTH:
         kv_column = head // (WIDTH // KV_WIDTH) * HEAD + tl.arange(0, BLOCK)[None, :]
     await_inputs(EARLY)
-    for tile in range(tl.program_id(1), tl.load(counts + 2), tl.num_programs(1)):
+    count = tl.load(counts + 2)
+    for done in range(tl.program_id(1), count, tl.num_programs(1)):
+        tile = count - 1 - done
         begin, end = tl.load(tiles + tile), tl.load(tiles + tiles_stride + tile)
         first = tl.load(tiles + 2 * tiles_stride + tile)
         query = first + tl.arange(0, QUERIES)[:, None]

@@ -2,6 +2,7 @@
 
 It is bound by memory: each input is read once, and a warp's sums need no shared memory. RMS
 norms are those of decoders, whose rows are wide and often few, so each row gets a whole program.
+The last rows go first: the Linear before has left them in L2, and the one after starts at the top.
 """
 
 import math
@@ -45,7 +46,8 @@ def _norm(
 ):  # fmt: skip
     column = tl.arange(0, BLOCK)[None, :]
     inside = column < WIDTH
-    index = (block_of(WIDE) * ROWS + tl.arange(0, ROWS)[:, None]) * WIDTH + column
+    block = tl.num_programs(0) - 1 - block_of(WIDE)
+    index = (block * ROWS + tl.arange(0, ROWS)[:, None]) * WIDTH + column
     gain = 1.0 if weight is None else tl.load(weight + column, inside)
     shift = 0.0 if bias is None else tl.load(bias + column, inside)
     await_inputs(EARLY)
