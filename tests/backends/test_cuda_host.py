@@ -133,7 +133,7 @@ def test_choices_last_and_merge_across_processes(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "content", [b"", b'{"version": 1, "winn', b"\xff", b"[]", b'{"version":2,"winners":{"a":"b"}}']
+    "content", [b"", b'{"version": 2, "winn', b"\xff", b"[]", b'{"version":3,"winners":{"a":"b"}}']
 )
 def test_a_damaged_or_newer_cache_is_ignored(monkeypatch, tmp_path, content):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))

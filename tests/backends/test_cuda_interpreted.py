@@ -92,7 +92,7 @@ def operands(rows):
 @pytest.mark.parametrize("rows", [16, 80, 1040])
 def test_every_linear_candidate_is_right(rows):
     o = operands(rows)
-    for candidate in [*candidates(o), Tiles(128, 128, 64, 4, 3, tma=True, persistent=True)]:
+    for candidate in [*candidates(o), Tiles(128, 128, 64, 4, 3, tma=True)]:
         assert is_right(candidate.bind(o), o), candidate
 
 
@@ -106,12 +106,15 @@ def test_a_wrong_or_partial_candidate_is_rejected():
 def test_every_kernel_compiles_for_hopper():
     lines = lines_from("tests.backends.compile_for_hopper")
     on_tensor_cores = {line.split()[0] for line in lines if "wgmma" in line}
-    assert on_tensor_cores == {"_attend", "_attention", "_implicit", "_matmul", "_plain", "_tma"}
+    in_gluon = {"_turns"}
+    assert on_tensor_cores == {
+        *("_attend", "_attention", "_implicit", "_matmul", "_plain", "_tma"), *in_gluon
+    }  # fmt: skip
     multiply_fp8, saturate = (
         {line.split()[0] for line in lines if word in line} for word in ("e4m3", "satfinite")
     )
-    assert "_tma" in multiply_fp8
-    assert saturate == {"_attention", "_norm", "_plain", "_tma"}
+    assert multiply_fp8 >= {"_tma", "_turns"}
+    assert saturate == {"_attention", "_norm", "_plain", "_turns"}
 
 
 def test_what_tuning_tries_is_compiled_ahead_of_it():

@@ -233,7 +233,7 @@ def test_choices_on_disk_keep_their_names():
     assert o.shape == "linear 64x72x8 torch.float16 GELU"
     assert [str(candidate) for candidate in o.candidates()[:2]] == [
         "Cublas()",
-        "Tiles(rows=16, columns=32, depth=256, warps=4, stages=4, tma=False, persistent=False)",
+        "Tiles(rows=16, columns=32, depth=256, warps=4, stages=4, tma=False)",
     ]
     others = [replace(o, residual=o.out, residual_first=first) for first in (False, True)]
     assert len({each.shape for each in (o, replace(o, out=o.out.float()), *others)}) == 4

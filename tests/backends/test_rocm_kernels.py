@@ -9,6 +9,7 @@ import pytest
 pytest.importorskip("triton")
 
 import torch
+from triton.experimental.gluon._runtime import GluonJITFunction
 from triton.runtime import KernelInterface
 
 from crosslane.backends import cuda
@@ -27,9 +28,10 @@ def compiled():
 
 
 def entry_points():
-    """Every `@triton.jit` function of the back end that no other one calls."""
+    """Every `@triton.jit` function of the back end that no other one calls. Not Gluon's."""
     modules = pkgutil.walk_packages(cuda.__path__, f"{cuda.__name__}.")
     values = [value for each in modules for value in vars(import_module(each.name)).values()]
+    values = [value for value in values if not isinstance(value, GluonJITFunction)]
     jitted = {value.fn for value in values if isinstance(value, KernelInterface)}
     named = [fn.__globals__.get(name) for fn in jitted for name in fn.__code__.co_names]
     called = {value.fn for value in named if isinstance(value, KernelInterface)}

@@ -17,6 +17,7 @@ _SHARED_BYTES = {9: 227 * 1024, 10: 227 * 1024}
 class Capabilities:
     early_launch: bool = False  # a kernel can start while the one before it runs
     bulk_copies: bool = False  # TMA
+    warp_groups: bool = False  # wgmma, which later GPUs have dropped
     cudnn: bool = True  # PyTorch's ROCm build says that it is available, and means MIOpen
     small_shared_memory: bool = False  # a program has 64 KiB, and not 99 or more
     persistent_shared_bytes: int = 0  # of a block of the persistent kernel, if that can run
@@ -25,8 +26,8 @@ class Capabilities:
 
 def of_nvidia(version: tuple[int, int]) -> Capabilities:
     hopper, flops = version >= (9, 0), _SM_FLOPS.get(version, _OTHER_FLOPS)
-    shared = _SHARED_BYTES.get(version[0], 0)
-    return Capabilities(hopper, hopper, persistent_shared_bytes=shared, flops=flops)
+    shared, wgmma = _SHARED_BYTES.get(version[0], 0), version == (9, 0)
+    return Capabilities(hopper, hopper, wgmma, persistent_shared_bytes=shared, flops=flops)
 
 
 def of_amd(architecture: str) -> Capabilities:

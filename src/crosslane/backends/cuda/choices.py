@@ -2,7 +2,7 @@
 
 from crosslane.caches import CacheFile
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class Choices:

@@ -7,6 +7,7 @@ from typing import Self
 
 import torch
 import triton
+from triton.compiler.errors import CompilationError
 from triton.runtime.errors import OutOfResources
 
 from crosslane.backends.cuda.choices import Choices
@@ -114,7 +115,8 @@ def _fastest(offered: list[Candidate], operands: Tunable) -> Candidate:
             continue
         except torch.OutOfMemoryError:
             raise
-        except RuntimeError as error:  # a library has no kernel for this shape
+        # A library has no kernel for this shape, or Gluon, which is experimental, has changed.
+        except (RuntimeError, CompilationError) as error:
             cause = f": {str(error).partition(chr(10))[0]}"
             log.info("%s cannot do %s%s", candidate, operands.shape, cause)
             continue

@@ -1,4 +1,4 @@
-"""Linear in fp8: the tiles of linear.py, twice as deep for the same bytes, or cuBLAS."""
+"""Linear in fp8: the kernels of linear.py, twice as deep for the same bytes, or cuBLAS."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,6 +13,7 @@ from crosslane.backends.cuda.kernels.activation import ACTIVATIONS
 from crosslane.backends.cuda.kernels.launch import Launch
 from crosslane.backends.cuda.kernels.linear import Tiles
 from crosslane.backends.cuda.kernels.operands import Candidate, ends
+from crosslane.backends.cuda.kernels.team_linear import teams
 from crosslane.program import Activation
 
 FP8 = torch.float8_e4m3fn
@@ -49,11 +50,9 @@ class Operands(linear.Operands):
             return [*found, Tiles(128, 128, 64, 4, 4)]
         if self.residual is not None:  # which needs as many registers as the sums
             return [Tiles(128, 128, 128, 8, 3, tma=True), Tiles(64, 128, 128, 4, 3, tma=True)]
-        # Two programs of the first kind fit an SM, so that one multiplies while the other finishes.
-        paired = Tiles(128, 128, 128, 4, 3, tma=True)
-        if self.out.dtype != FP8:
-            paired = replace(paired, depth=64, stages=4)
-        return [*found, paired, Tiles(128, 256, 128, 8, 3, tma=True, persistent=True)]
+        if capabilities.of(self.x.device).warp_groups and self.out.dtype != torch.float32:
+            return [*found, *teams(self)]
+        return [*found, Tiles(128, 128, 128, 4, 3, tma=True)]
 
     def randomized(self, random: torch.Generator) -> Self:
         def normal(like: Tensor) -> Tensor:

@@ -1,10 +1,11 @@
 """Linear: x @ weight.T, with its bias, activation and residual applied in registers.
 
-There are three kinds of candidate, and tuning.py keeps the fastest for each shape:
+There are four kinds of candidate, and tuning.py keeps the fastest for each shape:
 
   cublas   the vendor's GEMM, where it has the activation as an epilogue, or else followed by Scale
   plain    pointer loads; narrow, deep tiles spread a query's weights over the whole GPU
-  tma      Hopper's bulk copies, for large batches: one program for each tile, or for each SM
+  tma      Hopper's bulk copies, for large batches
+  teams    those of team_linear.py, for large batches with no residual, on Hopper alone
 
 Columns vary fastest over the grid, so a block of x is read from memory once and then from L2. Where
 the order allows, the sum starts from the residual, which then takes no registers of its own.
@@ -22,15 +23,10 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from crosslane.backends.cuda import capabilities
 from crosslane.backends.cuda.kernels.activation import ACTIVATIONS, activate
-from crosslane.backends.cuda.kernels.launch import (
-    Launch,
-    await_inputs,
-    bind,
-    in_turn,
-    multiprocessors,
-)
+from crosslane.backends.cuda.kernels.launch import Launch, await_inputs, bind, in_turn
 from crosslane.backends.cuda.kernels.operands import Candidate, ends, random_weights
 from crosslane.backends.cuda.kernels.scale import scale
+from crosslane.backends.cuda.kernels.team_linear import teams
 from crosslane.program import Activation
 
 _MAX_GRID = 65535  # programs, in any dimension but the first
@@ -109,7 +105,6 @@ class Tiles:
     warps: int
     stages: int
     tma: bool = False
-    persistent: bool = False
 
     def bind(self, o: Operands) -> Launch:
         """Rows that would overflow the grid, or 32-bit indices, go in further launches."""
@@ -142,11 +137,7 @@ class Tiles:
             out = TensorDescriptor.from_tensor(o.out, [self.rows, self.columns])
         x = TensorDescriptor.from_tensor(o.x, [self.rows, self.depth])
         weight = TensorDescriptor.from_tensor(o.weight, [self.columns, self.depth])
-        options["PERSISTENT"] = self.persistent
-        programs = grid[0] * grid[1]
-        if self.persistent:
-            programs = min(programs, multiprocessors(o.x.device))
-        return bind(_tma, (programs,), out, x, weight, *rest, **options)
+        return bind(_tma, (grid[0] * grid[1],), out, x, weight, *rest, **options)
 
 
 def candidates(o: Operands) -> list[Candidate]:
@@ -170,11 +161,9 @@ def candidates(o: Operands) -> list[Candidate]:
                 Tiles(128, 256, 64, 8, 4, tma=True),
                 Tiles(64, 128, 64, 4, 3),
             ]
-        return [
-            *found,
-            Tiles(128, 128, 64, 4, 3, tma=True),
-            Tiles(128, 256, 64, 8, 3, tma=True, persistent=True),
-        ]
+        if capabilities.of(o.x.device).warp_groups:
+            return [*found, *teams(o)]
+        return [*found, Tiles(128, 128, 64, 4, 3, tma=True)]
     return [*found, Tiles(128, 128, 32, 4, 4)]
 
 
@@ -219,26 +208,23 @@ def _plain(
 @triton.jit
 def _tma(
     out, x, weight, bias, residual, before, after, rows, columns, depth,
-    ACTIVATION: tl.constexpr, RESIDUAL_FIRST: tl.constexpr, PERSISTENT: tl.constexpr,
+    ACTIVATION: tl.constexpr, RESIDUAL_FIRST: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
-    across = tl.cdiv(columns, COLUMNS)
+    tile, across = tl.program_id(0), tl.cdiv(columns, COLUMNS)
     await_inputs(EARLY)
-    for tile in tl.range(
-        tl.program_id(0), across * tl.cdiv(rows, ROWS), tl.num_programs(0), flatten=PERSISTENT
-    ):
-        row, first = tile // across * ROWS, tile % across * COLUMNS
-        down, column = row + tl.arange(0, ROWS)[:, None], first + tl.arange(0, COLUMNS)[None, :]
-        index, inside = down * columns + column, (down < rows) & (column < columns)
-        total = start_from(residual, index, inside, RESIDUAL_FIRST)
-        for k in range(tl.cdiv(depth, DEPTH)):
-            total = tl.dot(x.load([row, k * DEPTH]), weight.load([first, k * DEPTH]).T, total)
-        y = _times(total, before) + tl.load(bias + column, column < columns)
-        y = _times(activate(y, ACTIVATION, False), after)
-        if residual is None:
-            out.store([row, first], y.to(out.dtype))
-        else:
-            _finish(out, residual, index, inside, y, RESIDUAL_FIRST)
+    row, first = tile // across * ROWS, tile % across * COLUMNS
+    down, column = row + tl.arange(0, ROWS)[:, None], first + tl.arange(0, COLUMNS)[None, :]
+    index, inside = down * columns + column, (down < rows) & (column < columns)
+    total = start_from(residual, index, inside, RESIDUAL_FIRST)
+    for k in range(tl.cdiv(depth, DEPTH)):
+        total = tl.dot(x.load([row, k * DEPTH]), weight.load([first, k * DEPTH]).T, total)
+    y = _times(total, before) + tl.load(bias + column, column < columns)
+    y = _times(activate(y, ACTIVATION, False), after)
+    if residual is None:
+        out.store([row, first], y.to(out.dtype))
+    else:
+        _finish(out, residual, index, inside, y, RESIDUAL_FIRST)
 
 
 @triton.jit
