@@ -11,7 +11,7 @@ from triton.runtime import JITFunction, driver
 
 from crosslane.backends.cuda import capabilities
 from crosslane.backends.cuda.item_buckets import ItemBucket
-from crosslane.backends.cuda.kernels import conv, linear, matmul, team_linear
+from crosslane.backends.cuda.kernels import chain, conv, linear, matmul, team_linear
 from crosslane.backends.cuda.layout import Layout
 from crosslane.backends.cuda.link import Port
 from crosslane.backends.cuda.lowering import Lowered, Span
@@ -51,7 +51,7 @@ def pretend_to_have(target, able, inspect):
 
 def compile_candidates(operands):
     ours = linear.Tiles, conv.Implicit, conv.Depthwise, matmul.Vector, matmul.Tiles
-    ours += team_linear.Turns, team_linear.Handover
+    ours += team_linear.Turns, team_linear.Handover, chain.Fused
     tiled = [c for c in operands.candidates() if isinstance(getattr(c, "candidate", c), ours)]
     for candidate in tiled:
         candidate.bind(operands)()

@@ -106,15 +106,15 @@ def test_a_wrong_or_partial_candidate_is_rejected():
 def test_every_kernel_compiles_for_hopper():
     lines = lines_from("tests.backends.compile_for_hopper")
     on_tensor_cores = {line.split()[0] for line in lines if "wgmma" in line}
-    in_gluon = {"_turns"}
+    in_gluon = {"_handover", "_linear_and_norm", "_mlp_and_norm", "_turns"}
     assert on_tensor_cores == {
         *("_attend", "_attention", "_implicit", "_matmul", "_plain", "_tma"), *in_gluon
     }  # fmt: skip
     multiply_fp8, saturate = (
         {line.split()[0] for line in lines if word in line} for word in ("e4m3", "satfinite")
     )
-    assert multiply_fp8 >= {"_tma", "_turns"}
-    assert saturate == {"_attention", "_norm", "_plain", "_turns"}
+    assert multiply_fp8 >= {"_handover", "_linear_and_norm", "_tma", "_turns"}
+    assert saturate == {"_attention", "_linear_and_norm", "_norm", "_plain", "_turns"}
 
 
 def test_what_tuning_tries_is_compiled_ahead_of_it():

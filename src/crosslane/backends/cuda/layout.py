@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from crosslane.backends.cuda import chains
 from crosslane.backends.cuda.fp8 import Scales, scales_of
 from crosslane.backends.cuda.kernels.draw import notes_floats
 from crosslane.backends.cuda.kernels.fp8_linear import FP8
@@ -65,7 +66,17 @@ class Layout:
         }
         self._also_fp32 = normed if precision == "bf16" and not self._only_fp32 else set()
 
-        uses = [[b for v in (op.out, *op.inputs) for b in self.forms(v)] for op in program.ops]
+        used = {
+            op.out: [form for value in (op.out, *op.inputs) for form in self.forms(value)]
+            for op in program.ops
+        }
+        self.chains: list[tuple[Value, ...]] = []  # by the values that their ops write
+        if largest.tokens >= chains.LEAST_ROWS:
+            for linears, norm in chains.chains_of(program, self._types, self.is_tuned):
+                self.chains.append((*(op.out for op in linears), norm.out))
+                # A fused kernel still reads this while it writes the Norm's result.
+                used[norm.out].append(self.forms(linears[0].x)[0])
+        uses = list(used.values())
         self.sizes = {
             (value, dtype): largest.rows(value) * value.width * dtype.itemsize
             for use in uses
@@ -101,6 +112,9 @@ class Layout:
         if value in self.fp8.values:
             return [(value, FP8), own] if value in self.fp8.also_wide else [(value, FP8)]
         return [own, (value, torch.float32)] if value in self._also_fp32 else [own]
+
+    def _types(self, value: Value) -> list[torch.dtype]:
+        return [dtype for _, dtype in self.forms(value)]
 
     def factor(self, form: Buffer) -> float | None:
         """What a value is multiplied by, to be stored in this form."""

@@ -1,13 +1,16 @@
 """From a Program to kernel launches over one arena. Nothing here needs a real GPU."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
 import torch
 from torch import Tensor
 
+from crosslane.backends.cuda import capabilities, chains
 from crosslane.backends.cuda.item_buckets import LIVE, ItemBucket
-from crosslane.backends.cuda.kernels import fp8_linear, matmul
+from crosslane.backends.cuda.kernels import chain, fp8_linear, matmul
 from crosslane.backends.cuda.kernels.draw import draw
 from crosslane.backends.cuda.kernels.launch import Launch
 from crosslane.backends.cuda.kernels.matrix import Matrix
@@ -15,11 +18,12 @@ from crosslane.backends.cuda.kernels.operands import Candidate, Tunable
 from crosslane.backends.cuda.kernels.transfer import transfer
 from crosslane.backends.cuda.layout import Layout
 from crosslane.backends.cuda.memory import Block
+from crosslane.backends.cuda.own.calls import Own
 from crosslane.backends.cuda.own.contest import Contest
 from crosslane.backends.cuda.paging import StepFields
 from crosslane.backends.cuda.persistent.phases import Weights
 from crosslane.backends.cuda.staging import Bucket
-from crosslane.backends.cuda.steps import Choose, Pass, step_of
+from crosslane.backends.cuda.steps import Choose, Pass, Step, chain_step, step_of
 from crosslane.program import PAGE_TOKENS, Attention, Conv, Linear, Op, Program, Rows, Value
 
 _SLACK = 1.1  # so that a norm does not get a slice of its own
@@ -102,6 +106,12 @@ class Lowered:
             )
             for op, weights in zip(program.ops, self._weights, strict=True)
         }
+        ops = {op.out: (op, each) for op, each in zip(program.ops, self._weights, strict=True)}
+        self._chains = {
+            values[0]: (values, chain_step([ops[value] for value in values], layout))
+            for values in layout.chains
+            if capabilities.of(arena.device).warp_groups
+        }
         self._flops = {op.out: flops_per_row(op) for op in program.ops}
 
     @property
@@ -121,7 +131,9 @@ class Lowered:
         """A forward pass, from the batch that is staged in `source` to its result in `sink`."""
 
         def best(o: Tunable) -> Candidate:
-            """A user's kernel cannot read a Matrix, or fp8."""
+            """A user's kernel cannot read a Matrix, or fp8. Where one has won, nothing is fused."""
+            if isinstance(o, chain.Operands):
+                return chain.Apart() if any(isinstance(c, Own) for c in o.chosen) else choose(o)
             is_coded = isinstance(o, matmul.Operands | fp8_linear.Operands)
             return choose(o) if is_coded else self._contest.choose(choose, o)
 
@@ -154,13 +166,12 @@ class Lowered:
                     transfer(self._buffers[form], rows, live, self._layout.factor(form))
                 )
         in_slice = 0.0
-        for value in span.values[span.input is not None :]:
-            flops = self._flops[value] * max(bucket.rows(value), _RIDGE if paged else 0)
+        for step, flops in self._in_order(span, bucket, slicing):
             if slicing and flops and in_slice + flops > _SLACK * slicing.flops:
                 launches.append(slicing.checkpoint)
                 in_slice = 0
             in_slice += flops
-            launches += self._steps[value](p)
+            launches += step(p)
         result, live = p.best(span.output), p.live(span.output)
         if isinstance(bucket, ItemBucket):
             result, live = result.view(bucket.sequences, -1), fields.counts[LIVE:]
@@ -169,6 +180,26 @@ class Lowered:
         else:
             launches.append(transfer(sink, result, live))
         return [*launches, slicing.end] if slicing else launches
+
+    def _in_order(
+        self, span: Span, bucket: Bucket, slicing: Slicing | None
+    ) -> Iterator[tuple[Step, float]]:
+        """Each step, with its flops. A chain is one, if it is within the span and fits a slice."""
+        least = _RIDGE if self._layout.paged else 0
+        left = {
+            value: self._flops[value] * max(bucket.rows(value), least)
+            for value in span.values[span.input is not None :]
+        }
+        while left:
+            first = next(iter(left))
+            values: tuple[Value, ...] = (first,)
+            step = self._steps[first]
+            if first in self._chains and bucket.tokens >= chains.LEAST_ROWS:
+                chained, fused = self._chains[first]
+                most = _SLACK * slicing.flops if slicing else math.inf
+                if chained[-1] in left and sum(left[value] for value in chained) <= most:
+                    values, step = chained, fused
+            yield step, sum(left.pop(value) for value in values)
 
 
 def _upload(program: Program, layout: Layout, block: Block) -> dict[Value, list[Matrix]]:

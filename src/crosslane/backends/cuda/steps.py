@@ -1,6 +1,6 @@
 """Each op as a step: what turns it into kernel launches, for a bucket."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from crosslane.backends.cuda.item_buckets import EVERY, LIVE, ItemBucket
-from crosslane.backends.cuda.kernels import conv, fp8_linear, linear, matmul
+from crosslane.backends.cuda.kernels import chain, conv, fp8_linear, linear, matmul
 from crosslane.backends.cuda.kernels.attention import attention
 from crosslane.backends.cuda.kernels.embed import embed
 from crosslane.backends.cuda.kernels.gather import gather
@@ -153,17 +153,41 @@ def step_of(
     return _item_step(op, weights)
 
 
+def chain_step(ops: Sequence[tuple[Op, list[Tensor]]], layout: Layout) -> Step:
+    """For the ops of one of `Layout.chains`, each with its weights."""
+    *linears, (last, (gain, shift)) = ops
+    assert isinstance(last, Norm)
+    assert last.residual is not None
+    dense = [_dense(op, weights) for op, weights in linears if isinstance(op, Linear)]
+    out, residual, epsilon = last.out, last.residual, last.epsilon
+    factor = layout.factor(layout.forms(out)[0])
+
+    def step(p: Pass) -> list[Launch]:
+        operands = tuple(each(p) for each in dense)
+        return p.tuned(
+            chain.Operands(
+                operands, tuple(map(p.choose, operands)), p.best(out), p.best(residual), gain,
+                shift, epsilon, None if factor is None else p.view(out), factor,
+            )
+        )  # fmt: skip
+
+    return step
+
+
+def _dense(op: Linear, weights: list[Tensor]) -> Callable[[Pass], linear.Operands]:
+    out, x, activation, residual = op.out, op.x, op.activation, op.residual
+    weight, bias, *factors = weights
+    kind = fp8_linear.Operands if factors else linear.Operands
+    return lambda p: kind(
+        p.view(out), p.view(x), weight, bias, activation, p.optional(residual), False, *factors
+    )
+
+
 def _linear_step(op: Linear, layout: Layout, weights: list[Tensor], matrices: list[Matrix]) -> Step:
     out, x, activation, gate, residual = op.out, op.x, op.activation, op.gate, op.residual
     if layout.is_tuned(op):
-        weight, bias, *factors = weights
-        kind = fp8_linear.Operands if factors else linear.Operands
-        return lambda p: p.tuned(
-            kind(
-                p.view(out), p.view(x), weight, bias, activation, p.optional(residual), False,
-                *factors,
-            )
-        )  # fmt: skip
+        operands = _dense(op, weights)
+        return lambda p: p.tuned(operands(p))
 
     def step(p: Pass) -> list[Launch]:
         whole = matmul.Operands(
