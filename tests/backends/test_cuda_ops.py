@@ -120,7 +120,8 @@ def test_closing_gives_the_memory_back():
 def test_both_ports_carry_their_own_batches(way, monkeypatch):
     from crosslane.backends.cuda import lanes
 
-    monkeypatch.setattr(lanes, "choices", lambda _: SimpleNamespace(get=lambda _: way))
+    known = SimpleNamespace(get=lambda shape: way if shape.startswith("link") else lanes.GRAPH)
+    monkeypatch.setattr(lanes, "choices", lambda _: known)
     lane = open_backends("cuda")[0].compile(ENCODER.program())
 
     def run(lengths):

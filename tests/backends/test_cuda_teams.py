@@ -1,5 +1,7 @@
 """Hopper's own Linear kernels. Triton's interpreter cannot run them, so most of this needs one."""
 
+import subprocess
+import sys
 from dataclasses import replace
 from functools import partial
 
@@ -78,3 +80,14 @@ def test_every_row_is_right_and_none_is_added(candidate, dtype, out_dtype, activ
             launch()
             assert worst_row(o.out, want) < tolerance
         assert whole.out[rows:].float().isnan().all()
+
+
+def test_the_back_end_loads_with_a_triton_that_has_no_gluon():
+    script = """if True:
+        import sys
+        sys.modules["triton.experimental.gluon.nvidia.hopper"] = None
+        from crosslane.backends.cuda import backend, capabilities
+        able = capabilities.of_nvidia((9, 0))
+        assert able.bulk_copies and not able.warp_groups
+    """
+    subprocess.run([sys.executable, "-c", script], check=True)

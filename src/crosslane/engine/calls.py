@@ -130,8 +130,12 @@ async def arun_batch(
     deployment: Deployment, batch: Batch, plan: Plan | None = None
 ) -> list[Floats]:
     """From ids to the rows of each full batch of them, by the router's choice or by one plan."""
-    with Call(deployment, plans=[plan] if plan else ()) as call:
-        call.submit(batch.split(deployment.max_tokens, deployment.max_sequences), is_all=True)
+    call = Call(deployment, plans=[plan] if plan else ())
+    parts = batch.split(deployment.max_tokens, deployment.max_sequences)
+    if len(parts) == 1 and not deployment.is_offline:
+        return [await call.ask(batch)]
+    with call:
+        call.submit(parts, is_all=True)
         return [await call.collect() for _ in range(len(call.pending))]
 
 

@@ -18,6 +18,7 @@ IDLE_SECONDS = 0.001
 _WINDOW = 5  # a correction is the median of this many timings, so that two strays do nothing
 _CORRECTION_LIFE = 10.0  # seconds. A lane that a bad spell has priced out is then tried again.
 _MEMO_LIFE = 0.1  # seconds that an estimate is reused for, if nothing is learned meanwhile
+_LESSON_GAP = 0.001  # seconds. Learning from every query would add a twentieth to the shortest.
 _ATTENTION_SLOWNESS = 2  # per operation, against a Linear
 _GUESSED_FLOPS = 1e11
 
@@ -124,7 +125,7 @@ class Cost:
         self._compute, self._link = _Curve(profile.compute), _Curve(profile.link)
         self.wake = _Recent(profile.wake)
         self._known: dict[tuple[int, int], tuple[float, float]] = {}
-        self._known_until = float("-inf")
+        self._known_until = self._learned_at = float("-inf")
 
     def estimate(self, tokens: int, sequences: int, now: float) -> tuple[float, float]:
         """Seconds of compute, and of link."""
@@ -143,10 +144,13 @@ class Cost:
         Returns how long the device kept this one waiting, beyond what its link explains.
         """
         called, launched, started, ended, now = timing
+        waited = max(0.0, started - max(launched, free_since))
+        if 0 < now - self._learned_at < _LESSON_GAP:
+            return max(0.0, waited - self.estimate(tokens, sequences, now)[1])
+        self._learned_at = now
         self._known.clear()
         work, traffic = self._shape.sizes(tokens, sequences)
         link = self._link.at(traffic, now)
-        waited = max(0.0, started - max(launched, free_since))
         held_up = max(0.0, waited - link)
         outside = (launched - called) + (now - ended) + (0.0 if held_up else waited)
         if called - free_since > IDLE_SECONDS:

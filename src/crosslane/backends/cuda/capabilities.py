@@ -5,6 +5,8 @@ from functools import cache
 
 import torch
 
+from crosslane.backends.cuda.kernels import gluon
+
 # A timing would make the size of a batch, and so the last bits of its results, depend on what else
 # was running at load.
 _SM_FLOPS = {(8, 0): 2.2e12, (9, 0): 4.2e12, (10, 0): 8e12}
@@ -17,7 +19,7 @@ _SHARED_BYTES = {9: 227 * 1024, 10: 227 * 1024}
 class Capabilities:
     early_launch: bool = False  # a kernel can start while the one before it runs
     bulk_copies: bool = False  # TMA
-    warp_groups: bool = False  # wgmma, which later GPUs have dropped
+    warp_groups: bool = False  # wgmma, which later GPUs have dropped, through Gluon
     cudnn: bool = True  # PyTorch's ROCm build says that it is available, and means MIOpen
     small_shared_memory: bool = False  # a program has 64 KiB, and not 99 or more
     persistent_shared_bytes: int = 0  # of a block of the persistent kernel, if that can run
@@ -26,7 +28,7 @@ class Capabilities:
 
 def of_nvidia(version: tuple[int, int]) -> Capabilities:
     hopper, flops = version >= (9, 0), _SM_FLOPS.get(version, _OTHER_FLOPS)
-    shared, wgmma = _SHARED_BYTES.get(version[0], 0), version == (9, 0)
+    shared, wgmma = _SHARED_BYTES.get(version[0], 0), version == (9, 0) and gluon.is_usable()
     return Capabilities(hopper, hopper, wgmma, persistent_shared_bytes=shared, flops=flops)
 
 

@@ -7,7 +7,7 @@ from typing import TypeGuard
 import torch
 
 from crosslane.backends.cuda.kernels.fp8_linear import FP8
-from crosslane.backends.cuda.kernels.whole_rows import HIDDEN_STEP, WIDTHS
+from crosslane.backends.cuda.kernels.gluon import HIDDEN_STEP, WIDTHS
 from crosslane.program import Activation, Linear, Norm, Op, Program, Rows, Value
 
 LEAST_ROWS = 12288  # With fewer, programs of 128 rows leave too many of the SMs idle.

@@ -59,7 +59,8 @@ def linear(
     _limit("linear", "weight", weight.numel(), _MOST_NUMBERS)
     bias = out.new_zeros(len(weight)) if bias is None else _dense(bias)
     o = linears.Operands(out, _aligned(x), _aligned(weight), bias, activation, _dense(residual))
-    next(each for each in o.candidates() if isinstance(each, linears.Tiles)).bind(o)()
+    offered = linears.candidates(o, allow_teams=False)  # which only tuning may trust
+    next(each for each in offered if isinstance(each, linears.Tiles)).bind(o)()
 
 
 def attention(

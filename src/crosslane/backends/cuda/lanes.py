@@ -231,6 +231,7 @@ class CudaLane(Lane):
         streams = [self._capturing, *self._copying, *[self.core.stream] * self._owns_stream]
         with suspension_of(self._device).drained():
             self._runners.clear()
+            self._persistent = None
             del self._graphs, self._senders, self._ports, self._block, self.core
             gc.collect()  # the steps refer back to their Lowered
             try:

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from statistics import median
 
 import numpy as np
 from torch import Tensor
@@ -27,7 +26,7 @@ def soonest(runners: Mapping[str, Runner], batch: Batch, rows: Floats | None = N
         start = time.perf_counter()
         runners[way](batch, rows)
         times[way].append(time.perf_counter() - start)
-    return min(times, key=lambda way: median(times[way]))
+    return min(times, key=lambda way: sorted(times[way])[1])  # other processes only add time
 
 
 def beats(rival: Runner, graph: Runner, batch: Batch) -> bool:

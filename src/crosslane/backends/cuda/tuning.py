@@ -2,12 +2,13 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Self
 
 import torch
 import triton
-from triton.compiler.errors import CompilationError
+from triton.errors import TritonError
 from triton.runtime.errors import OutOfResources
 
 from crosslane.backends.cuda.choices import Choices
@@ -21,6 +22,8 @@ _REPEATS = 8
 _FEW_ROWS = 1024
 MAX_WORKSPACE = 2**25  # bytes. A lane's graphs share one, which is outside of its block.
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
+# A library has no kernel for this shape, or Gluon, which is experimental, has changed.
+_REFUSALS = RuntimeError, TritonError, AttributeError, TypeError
 
 log = logging.getLogger("crosslane")
 
@@ -50,7 +53,8 @@ class Foresight:
         if not candidates[1:] or shape not in self._tuned:
             self._tuned.add(shape)
             for candidate in candidates:
-                candidate.bind(operands)
+                with suppress(*_REFUSALS):  # tuning will hear of it again
+                    candidate.bind(operands)
         return lambda: None
 
 
@@ -106,8 +110,8 @@ def _fastest(offered: list[Candidate], operands: Tunable) -> Candidate:
     turns = trial.cold() if hasattr(trial, "cold") else [trial]
     times, cause = {}, ""
     for candidate in offered:
-        launch = candidate.bind(trial)
         try:
+            launch = candidate.bind(trial)
             usable = is_right(launch, trial)
             if usable and getattr(candidate, "borrows", False):
                 usable = workspace_of(launch) <= MAX_WORKSPACE
@@ -115,8 +119,7 @@ def _fastest(offered: list[Candidate], operands: Tunable) -> Candidate:
             continue
         except torch.OutOfMemoryError:
             raise
-        # A library has no kernel for this shape, or Gluon, which is experimental, has changed.
-        except (RuntimeError, CompilationError) as error:
+        except _REFUSALS as error:
             cause = f": {str(error).partition(chr(10))[0]}"
             log.info("%s cannot do %s%s", candidate, operands.shape, cause)
             continue

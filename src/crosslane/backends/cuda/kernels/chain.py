@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from crosslane.backends.cuda.kernels import linear, whole_rows
+from crosslane.backends.cuda.kernels import linear
 from crosslane.backends.cuda.kernels.activation import ACTIVATIONS
 from crosslane.backends.cuda.kernels.fp8_linear import FP8
 from crosslane.backends.cuda.kernels.launch import Launch, in_turn
@@ -83,4 +83,6 @@ class Apart:
 @dataclass(frozen=True)
 class Fused:
     def bind(self, o: Operands) -> Launch:
+        from crosslane.backends.cuda.kernels import whole_rows  # see gluon.py
+
         return (whole_rows.mlp_and_norm if len(o.linears) == 2 else whole_rows.linear_and_norm)(o)

@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 
 from crosslane.backends.cuda import capabilities
-from crosslane.backends.cuda.kernels import linear
+from crosslane.backends.cuda.kernels import gluon, linear
 from crosslane.backends.cuda.kernels.activation import ACTIVATIONS
 from crosslane.backends.cuda.kernels.launch import Launch
 from crosslane.backends.cuda.kernels.linear import Tiles
 from crosslane.backends.cuda.kernels.operands import Candidate, ends
-from crosslane.backends.cuda.kernels.team_linear import teams
 from crosslane.program import Activation
 
 FP8 = torch.float8_e4m3fn
@@ -51,7 +50,7 @@ class Operands(linear.Operands):
         if self.residual is not None:  # which needs as many registers as the sums
             return [Tiles(128, 128, 128, 8, 3, tma=True), Tiles(64, 128, 128, 4, 3, tma=True)]
         if capabilities.of(self.x.device).warp_groups and self.out.dtype != torch.float32:
-            return [*found, *teams(self)]
+            return [*found, *gluon.teams(self)]
         return [*found, Tiles(128, 128, 128, 4, 3, tma=True)]
 
     def randomized(self, random: torch.Generator) -> Self:

@@ -22,11 +22,11 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from crosslane.backends.cuda import capabilities
+from crosslane.backends.cuda.kernels import gluon
 from crosslane.backends.cuda.kernels.activation import ACTIVATIONS, activate
 from crosslane.backends.cuda.kernels.launch import Launch, await_inputs, bind, in_turn
 from crosslane.backends.cuda.kernels.operands import Candidate, ends, random_weights
 from crosslane.backends.cuda.kernels.scale import scale
-from crosslane.backends.cuda.kernels.team_linear import teams
 from crosslane.program import Activation
 
 _MAX_GRID = 65535  # programs, in any dimension but the first
@@ -140,7 +140,7 @@ class Tiles:
         return bind(_tma, (grid[0] * grid[1],), out, x, weight, *rest, **options)
 
 
-def candidates(o: Operands) -> list[Candidate]:
+def candidates(o: Operands, allow_teams: bool = True) -> list[Candidate]:
     rows, half = len(o.x), o.x.dtype != torch.float32
     found: list[Candidate] = _of_cublas(o)
     if not half:
@@ -161,8 +161,8 @@ def candidates(o: Operands) -> list[Candidate]:
                 Tiles(128, 256, 64, 8, 4, tma=True),
                 Tiles(64, 128, 64, 4, 3),
             ]
-        if capabilities.of(o.x.device).warp_groups:
-            return [*found, *teams(o)]
+        if capabilities.of(o.x.device).warp_groups and allow_teams:
+            return [*found, *gluon.teams(o)]
         return [*found, Tiles(128, 128, 64, 4, 3, tma=True)]
     return [*found, Tiles(128, 128, 32, 4, 4)]
 

@@ -26,13 +26,12 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from crosslane.backends.cuda.kernels import rings
 from crosslane.backends.cuda.kernels.activation import activate
+from crosslane.backends.cuda.kernels.gluon import HIDDEN_STEP
 from crosslane.backends.cuda.kernels.launch import Launch, await_inputs, bind, multiprocessors
 
 if TYPE_CHECKING:
     from crosslane.backends.cuda.kernels.chain import Operands
 
-WIDTHS = (128, 256, 384)
-HIDDEN_STEP = 64
 _SLOTS = gl.constexpr(4)  # in each of an MLP's rings
 _STRIP = gl.constexpr(16)  # rows
 
