@@ -153,7 +153,7 @@ class Series:
 
     def _gpu_targets(self, ours: Key) -> list[Target]:
         if ours.model == "1b-bf16":
-            return [Target(ours, Rule.SPEEDUP, 0.5, (ours._replace(contestant=_FLOOR),))]
+            return [Target(ours, Rule.SPEEDUP, 0.7, (ours._replace(contestant=_FLOOR),))]
         dense = ours._replace(model="1b-bf16")
         has_rival = ours.model == "1b-q4_0" and dense in self.report.figures
         return [Target(ours, Rule.SPEEDUP, 1.0, (dense,))] if has_rival else []

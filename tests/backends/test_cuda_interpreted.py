@@ -139,5 +139,5 @@ def test_no_slice_of_an_offline_pass_is_much_longer_than_its_longest_op(tokens):
         elif isinstance(launch, int):
             slices[-1] += launch
     assert sum(slices) == sum(flops)
-    assert max(slices) <= 1.1 * slicing.flops
-    assert all(a + b > slicing.flops for a, b in pairwise(slices))
+    assert all(each <= slicing.flops / 2 or each in flops for each in slices)
+    assert all(a + b > slicing.flops / 2 for a, b in pairwise(slices))

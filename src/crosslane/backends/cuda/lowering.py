@@ -26,7 +26,10 @@ from crosslane.backends.cuda.staging import Bucket
 from crosslane.backends.cuda.steps import Choose, Pass, Step, chain_step, step_of
 from crosslane.program import PAGE_TOKENS, Attention, Conv, Linear, Op, Program, Rows, Value
 
-_SLACK = 1.1  # so that a norm does not get a slice of its own
+_SLACK = 1.1  # so that a chain is not cut for its norm's sake
+# The most of a slice that several launches may share. A persistent kernel that starts between two
+# of them holds the later ones up, and so delays the checkpoint.
+_SHARED = 0.5
 _RIDGE = 192  # rows. A multiply of fewer takes as long, since it must still read its weights.
 
 
@@ -167,7 +170,7 @@ class Lowered:
                 )
         in_slice = 0.0
         for step, flops in self._in_order(span, bucket, slicing):
-            if slicing and flops and in_slice + flops > _SLACK * slicing.flops:
+            if slicing and flops and in_slice and in_slice + flops > _SHARED * slicing.flops:
                 launches.append(slicing.checkpoint)
                 in_slice = 0
             in_slice += flops
