@@ -90,8 +90,8 @@ def open_stream(path: Path | None, origin: Origin) -> Iterator[Stream]:
 
 def _unreadable(origin: Origin, error: OSError) -> InputError:
     if isinstance(error, FileNotFoundError):
-        is_name = re.search(r"\.[a-z]\w{1,7}$", str(error.filename), re.IGNORECASE)
-        hint = "" if is_name else ", or give a text as --text"
+        may_be_text = " " in str(error.filename)
+        hint = ", or give a text as --text" if may_be_text else ""
         return origin.error(None, f"there is no such file; check the path{hint}")
     if isinstance(error, IsADirectoryError):
         return origin.error(None, "it is a folder; name a file in it")
